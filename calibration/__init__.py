@@ -1,0 +1,1 @@
+"""Data folders, int8 calibration, the suitability gate and metrics."""

@@ -1,0 +1,147 @@
+"""A data folder: `labels.csv` beside its images, class sub-folders, or images alone."""
+
+import csv
+import io
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from ..engine.errors import InputError
+from ..engine.frames import image_files, read_frame
+
+_COLUMNS = ("file", "mes", "caption", "mask", "group", "split")
+_GRADE = re.compile(
+    r"(?:(?:ulcerative[-_ ]colitis|mayo|mes|grade|score)[-_ ]*)*([0-3])(?:[.,]0+)?(?:\s*[-\u2013/_]\s*([0-3]))?"
+)
+_UNLABELLED = {"", "na", "n/a", "nan", "none", "null", "-"}
+_SPLITS = {
+    **dict.fromkeys(("train", "training", "train_and_validation_sets"), "train"),
+    **dict.fromkeys(("val", "valid", "validation"), "validation"),
+    **dict.fromkeys(("test", "testing", "test_set"), "test"),
+}
+
+
+@dataclass(frozen=True)
+class Sample:
+    file: Path
+    mes: tuple[int, ...] = ()  # one score, or the two that an in-between grade spans
+    caption: str | None = None
+    mask: Path | None = None
+    group: str | None = None
+    split: str | None = None
+
+    def target(self, labels: Sequence[str]) -> np.ndarray:
+        """The share of each label: all zero with no grade, and a half each for a grade between two."""
+        target = np.zeros(len(labels), np.float32)
+        for score in self.mes:
+            holders = [i for i, label in enumerate(labels) if score in (parse_grade(label) or ())]
+            if not holders:
+                raise InputError(f"{self.file} has MES {score}, which is in none of the labels {list(labels)}.")
+            target[holders[0]] += 1 / len(self.mes)
+        return target
+
+    def read_mask(self, shape: tuple[int, ...]) -> np.ndarray | None:
+        """The lesion mask as booleans. It may hold 0 and 1, or 0 and 255 with a JPEG's ripples."""
+        if self.mask is None:
+            return None
+        mask = read_frame(self.mask).max(2)
+        if mask.shape != shape[:2]:
+            raise InputError(f"{self.mask} is not the size of its frame, {shape[1]} x {shape[0]}.")
+        return mask > (mask.max() // 8)
+
+
+def parse_grade(text: str) -> tuple[int, ...] | None:
+    """The scores that `2`, `Mayo 2` or `0-1` covers, or None if the text is no grade."""
+    match = _GRADE.fullmatch(text.strip().lower())
+    if match is None:
+        return None
+    return tuple(range(int(match[1]), int(match[2] or match[1]) + 1)) or None
+
+
+def read_samples(folder: Path) -> list[Sample]:
+    if not folder.is_dir():
+        raise InputError(f"{folder} is not a folder.")
+    table = next((path for path in folder.iterdir() if path.name.lower() == "labels.csv"), None)
+    samples = _from_table(table) if table else [_from_folders(folder, file) for file in image_files(folder)]
+    if not samples:
+        raise InputError(f"{table or folder} holds no images.")
+    return samples
+
+
+def select(samples: list[Sample], split: str) -> list[Sample]:
+    """One split's samples. Data that names no splits is all one."""
+    splits = {sample.split for sample in samples}
+    if split == "all" or splits == {None}:
+        return samples
+    split = _split(split) or split
+    if split not in splits:
+        raise InputError(f"The data has no split `{split}`, only {', '.join(sorted(filter(None, splits)))}.")
+    return [sample for sample in samples if sample.split == split]
+
+
+def _split(text: str) -> str | None:
+    return _SPLITS.get(text.lower(), text.lower()) or None
+
+
+def _from_folders(root: Path, file: Path) -> Sample:
+    parents = file.relative_to(root).parts[:-1]
+    grade = parse_grade(parents[-1]) if parents else None
+    split = next((_SPLITS[part.lower()] for part in parents if part.lower() in _SPLITS), None)
+    # LIMUC's patient_based_classified_images/<patient>/<Mayo n>/ names the patient above the class.
+    patient = grade and len(parents) > 1 and parents[-2].isdigit()
+    return Sample(file, grade or (), group=parents[-2] if patient else None, split=split)
+
+
+def _from_table(table: Path) -> list[Sample]:
+    try:
+        text = table.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise InputError(f"{table} is not UTF-8 text; save it as CSV UTF-8.") from None
+    samples: dict[Path, Sample] = {}
+    for line, row in _rows(table, text):
+        where = f"{table}, line {line}"
+        mes = row.get("mes", "")
+        grade = () if mes.lower() in _UNLABELLED else parse_grade(mes)
+        if grade is None:
+            raise InputError(f"{where}: `{mes}` is not a grade such as 2 or 0-1 (a spreadsheet may have made a date).")
+        file = _existing(table.parent, row["file"], where)
+        mask = _existing(table.parent, row["mask"], where) if row.get("mask") else None
+        caption = " ".join(row.get("caption", "").split()) or None
+        sample = Sample(file, grade, caption, mask, row.get("group") or None, _split(row.get("split", "")))
+        if samples.setdefault(file, sample) != sample:
+            raise InputError(f"{where}: {row['file']} is listed twice, with different labels.")
+    return list(samples.values())
+
+
+def _rows(table: Path, text: str) -> list[tuple[int, dict[str, str]]]:
+    """The numbered rows below the header, which is the first row with a `file` column."""
+    for delimiter in ",;\t|":
+        reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+        try:
+            lines = [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
+        except csv.Error as error:
+            raise InputError(f"{table}, line {reader.line_num}: {error}.") from None
+        lowered = [[cell.lower() for cell in cells] for _, cells in lines]
+        start = next((index for index, cells in enumerate(lowered) if "file" in cells), None)
+        if start is None:
+            continue
+        header, rows = lowered[start], []
+        if repeated := [name for name in _COLUMNS if header.count(name) > 1]:
+            raise InputError(f"{table} has two `{repeated[0]}` columns.")
+        for (line, cells), lower in zip(lines[start + 1 :], lowered[start + 1 :], strict=True):
+            if any(cells[len(header) :]):
+                raise InputError(f"{table}, line {line} has more cells than the header; quote text that holds `{delimiter}`.")
+            if any(cells) and lower != header:
+                rows.append((line, {"file": ""} | dict(zip(header, cells, strict=False))))
+        return rows
+    raise InputError(f"{table} has no header row with a `file` column.")
+
+
+def _existing(folder: Path, name: str, where: str) -> Path:
+    path = folder / name.replace("\\", "/")
+    if not path.is_file():
+        raise InputError(f"{where}: there is no file `{name}` in {folder}.")
+    return path

@@ -1,0 +1,55 @@
+"""Small edits to ONNX graphs."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from onnx_ir.passes.common import RemoveUnusedNodesPass, TopologicalSortPass
+
+CONTRIB = "com.microsoft"
+
+
+def constant(value: ir.Value | None) -> np.ndarray | None:
+    """A weight's values, seen through the casts and transposes that the export leaves in front of it."""
+    if value is None:
+        return None
+    if value.const_value is not None:
+        return value.const_value.numpy()
+    node = value.producer()
+    inner = constant(node.inputs[0]) if node and node.op_type in ("Cast", "Transpose") else None
+    if node is None or inner is None:
+        return None
+    return inner.transpose(node.attributes.get_ints("perm")) if node.op_type == "Transpose" else inner
+
+
+def add_node(graph: ir.Graph, op: str, name: str, *inputs: ir.Value | np.ndarray | None, **attributes: Any) -> ir.Value:
+    """Appends a node, with arrays as new initializers. `save` puts it in order."""
+    values = []
+    for index, value in enumerate(inputs):
+        if isinstance(value, np.ndarray):
+            tensor = ir.tensor(value.copy(), name=f"{name}:{index}")
+            value = ir.val(tensor.name or "", const_value=tensor)
+            graph.register_initializer(value)
+        values.append(value)
+    domain, _, op_type = op.rpartition(".")
+    if domain:
+        graph.opset_imports[domain] = 1
+    node = ir.node(op_type, values, attributes, domain=domain, name=name)
+    node.outputs[0].name = name
+    graph.append(node)
+    return node.outputs[0]
+
+
+def replace(old: ir.Value, new: ir.Value) -> None:
+    """Puts `new` in the place of `old`, under its name."""
+    new.name, old.name = old.name, f"{old.name}:replaced"
+    new.type, new.shape = old.type, old.shape
+    old.replace_all_uses_with(new, replace_graph_outputs=True)
+
+
+def save(model: ir.Model, path: Path) -> None:
+    """Writes the graph, and its weights beside it as `<stage>.data`."""
+    TopologicalSortPass()(model)
+    RemoveUnusedNodesPass()(model)
+    ir.save(model, path, external_data=path.with_suffix(".data").name)

@@ -1,0 +1,52 @@
+"""Grade and mask metrics, and bootstrap intervals."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from sklearn.metrics import cohen_kappa_score
+
+RESAMPLES = 1000
+Statistic = Callable[[np.ndarray], float]  # of the rows at these indices
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A value with its 95% interval. Any of the three is None where the data cannot define it."""
+
+    value: float | None
+    low: float | None
+    high: float | None
+    frames: int
+
+
+def bootstrap(statistic: Statistic, groups: Sequence[str]) -> Estimate:
+    """The percentile interval over resampled groups: one patient's frames are not independent."""
+    inverse = np.unique(groups, return_inverse=True)[1]
+    rows, rng, count = np.arange(len(groups)), np.random.default_rng(0), inverse.max() + 1
+    with warnings.catch_warnings(action="ignore"):  # a resample may lack a class
+        draws = [
+            statistic(np.repeat(rows, np.bincount(rng.integers(count, size=count), minlength=count)[inverse]))
+            for _ in range(RESAMPLES if count > 1 else 0)
+        ]
+        numbers = [statistic(rows), *np.nanpercentile(draws or [np.nan], [2.5, 97.5])]
+    value, low, high = (round(float(number), 4) if np.isfinite(number) else None for number in numbers)
+    return Estimate(value, low, high, len(groups))
+
+
+def mean_of(values: Sequence[float] | np.ndarray) -> Statistic:
+    array = np.asarray(values, float)
+    return lambda rows: float(array[rows].mean())
+
+
+def kappa(truth: np.ndarray, predicted: np.ndarray, labels: int) -> float:
+    """Quadratic weighted kappa; NaN where only one grade occurs."""
+    with warnings.catch_warnings(action="ignore"):
+        return float(cohen_kappa_score(truth, predicted, labels=np.arange(labels), weights="quadratic"))
+
+
+def overlap(truth: np.ndarray, predicted: np.ndarray) -> tuple[float, float]:
+    """Dice and IoU of two boolean masks, of which the first is not empty."""
+    both, either = np.count_nonzero(truth & predicted), np.count_nonzero(truth | predicted)
+    return 2 * both / (both + either), both / either

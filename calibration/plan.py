@@ -1,0 +1,31 @@
+"""What calibration learnt. A float bundle that carries it becomes int8 with no data."""
+
+from pathlib import Path
+
+import msgspec
+
+from ..engine.settings import Settings
+
+PLAN = "calibration.json"
+
+
+class Agreement(Settings, frozen=True):
+    """Shares on which int8 agrees with fp32."""
+
+    frames: int
+    grade: float
+    next_token: float  # given fp32's tokens and stage inputs, past the forced prefix
+    caption: float
+
+
+class Plan(Settings, frozen=True):
+    ranges: dict[str, tuple[float, float]]  # of the encoder's activations, by value name
+    float_parts: tuple[str, ...] = ()  # left unquantized
+    agreement: Agreement | None = None
+
+    @classmethod
+    def read(cls, path: Path) -> "Plan":
+        return msgspec.json.decode(path.read_bytes(), type=cls)
+
+    def write(self, path: Path) -> None:
+        path.write_bytes(msgspec.json.encode(self))

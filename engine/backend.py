@@ -1,0 +1,41 @@
+"""What the scheduler asks of a back end: buffers, and stages run on them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+Buffer = Any  # the back end's own array type; slicing its first axis gives a view
+Run = Callable[[], None]
+
+
+class Backend(ABC):
+    """Work is queued in order. Only `read` need wait for it."""
+
+    name: str
+    device: str  # "cpu" or "cuda"
+    identity: str  # the runtime, its version and the hardware: what a passed golden check holds for
+
+    @abstractmethod
+    def allocate(self, shape: tuple[int, ...], dtype: str) -> Buffer:
+        """Zeroed memory that never moves."""
+
+    @abstractmethod
+    def write(self, buffer: Buffer, values: np.ndarray) -> None:
+        """Copies in an array of the buffer's shape and type."""
+
+    @abstractmethod
+    def read(self, buffer: Buffer) -> np.ndarray:
+        """A copy that the caller owns."""
+
+    @abstractmethod
+    def copy(self, target: Buffer, source: Buffer) -> None: ...
+
+    @abstractmethod
+    def bind(self, stage: str, inputs: dict[str, Buffer], outputs: dict[str, Buffer]) -> Run:
+        """A function that runs the stage on these buffers."""
+
+    def fuse(self, run: Run) -> Run:
+        """The same work, for calling many times. A GPU back end captures it as a CUDA graph."""
+        return run

@@ -1,0 +1,104 @@
+"""Any accepted input to upright 8-bit RGB arrays."""
+
+import io
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import cv2
+import numpy as np
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from .errors import InputError
+
+Source = str | os.PathLike[str] | bytes | Image.Image | np.ndarray
+
+FORMATS = ("JPEG", "PNG", "BMP", "TIFF", "WEBP")
+SUFFIXES = frozenset({".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp"})
+MAX_PIXELS = 64_000_000  # about twice an 8K frame
+
+
+def source_name(source: Source) -> str | None:
+    return os.fspath(source) if isinstance(source, str | os.PathLike) else None
+
+
+def image_files(folder: Path) -> list[Path]:
+    """The images under a folder, sorted, without hidden files such as macOS's `._a.jpg`."""
+    return sorted(
+        path
+        for path in folder.rglob("*")
+        if path.suffix.lower() in SUFFIXES
+        and not any(part.startswith(".") for part in path.relative_to(folder).parts)
+        and not path.is_dir()
+    )
+
+
+def read_frames(source: Source, bgr: bool = False) -> Iterator[np.ndarray]:
+    """Each frame of a source as uint8 (height, width, 3). `bgr` describes arrays only."""
+    if isinstance(source, np.ndarray):
+        yield _from_array(source, bgr)
+        return
+    if not isinstance(source, str | os.PathLike | bytes | Image.Image):
+        raise InputError(f"A frame is a path, bytes, a PIL image or an array, not {type(source).__name__}.")
+    name = source_name(source) or "The image"
+    try:
+        if isinstance(source, Image.Image):
+            yield _from_image(source)
+            return
+        with Image.open(io.BytesIO(source) if isinstance(source, bytes) else source, formats=FORMATS) as file:
+            # The further pictures of a camera's JPEG (MPO) are previews, not frames.
+            for page in range(1 if file.format == "MPO" else getattr(file, "n_frames", 1)):
+                file.seek(page)
+                yield _from_image(file)
+    except UnidentifiedImageError:
+        raise InputError(f"{name} is not a readable JPEG, PNG, BMP, TIFF or WebP image.") from None
+    except (InputError, Image.DecompressionBombError) as error:
+        raise InputError(f"{name} cannot be used: {str(error).rstrip('.')}.") from None
+    except (OSError, SyntaxError, ValueError, EOFError, TypeError) as error:  # Pillow's decoders raise all five
+        cause = getattr(error, "strerror", None) or "it is truncated or damaged"
+        raise InputError(f"{name} cannot be read: {cause.lower()}.") from None
+
+
+def read_frame(source: Source, bgr: bool = False) -> np.ndarray:
+    """The only frame of a source."""
+    frames = read_frames(source, bgr)
+    frame = next(frames)
+    if next(frames, None) is not None:
+        raise InputError(f"{source_name(source) or 'The image'} holds several frames, where one is expected.")
+    return frame
+
+
+def _check_size(width: int, height: int) -> None:
+    if not 0 < width * height <= MAX_PIXELS:
+        raise InputError(f"A frame has 1 to {MAX_PIXELS:,} pixels, and this one is {width} x {height}.")
+
+
+def _from_image(image: Image.Image) -> np.ndarray:
+    _check_size(*image.size)
+    image = ImageOps.exif_transpose(image)
+    if image.mode.startswith("I") or image.mode == "F":  # `convert` would clip these to white
+        grey = np.nan_to_num(np.asarray(image, np.float32)).clip(0)
+        full_scale = 65535.0 if image.mode.startswith("I;16") else float(grey.max()) or 1.0
+        return _from_array(grey / full_scale, False)
+    mode = "RGBA" if image.has_transparency_data else "RGB"
+    return _from_array(np.asarray(image if image.mode == mode else image.convert(mode)), False)
+
+
+def _from_array(array: np.ndarray, bgr: bool) -> np.ndarray:
+    if array.ndim == 2:
+        array = array[..., None]
+    if array.ndim != 3 or array.shape[2] not in (1, 3, 4):
+        raise InputError(f"An array must be (height, width, 1, 3 or 4 channels), not {array.shape}.")
+    _check_size(array.shape[1], array.shape[0])
+    if array.dtype.kind == "u" and array.itemsize == 2:
+        array = np.rint(array / np.float32(257)).astype(np.uint8)
+    elif array.dtype.kind == "f" and array.min() >= 0 and array.max() <= 1:
+        array = np.rint(array * 255).astype(np.uint8)
+    elif array.dtype != np.uint8:
+        raise InputError(f"An array must be uint8, uint16 or floats from 0 to 1; rescale this {array.dtype} one.")
+    array = np.ascontiguousarray(array)
+    if array.shape[2] == 1:
+        return cv2.cvtColor(array, cv2.COLOR_GRAY2RGB)
+    if array.shape[2] == 4:  # over black, as a scope's border is
+        array = cv2.cvtColor(cv2.cvtColor(array, cv2.COLOR_RGBA2mRGBA), cv2.COLOR_RGBA2RGB)
+    return cv2.cvtColor(array, cv2.COLOR_BGR2RGB) if bgr else array

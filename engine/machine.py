@@ -1,0 +1,19 @@
+"""What tells one machine from another, where that can change a result."""
+
+import hashlib
+import platform
+
+from numpy._core._multiarray_umath import __cpu_features__
+
+
+def processor() -> str:
+    """The instruction sets, which choose the kernels."""
+    return " ".join([platform.machine(), *sorted(name for name, has in __cpu_features__.items() if has)])
+
+
+def has_vnni() -> bool:
+    return bool(__cpu_features__.get("AVX512VNNI"))
+
+
+def fingerprint(*parts: str) -> str:
+    return hashlib.sha256("\0".join(parts).encode()).hexdigest()[:32]

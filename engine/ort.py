@@ -1,0 +1,68 @@
+"""The ONNX Runtime back end on the CPU, and the one place that imports ONNX Runtime."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .backend import Backend, Run
+from .bundle import Bundle
+from .errors import ModelError
+from .machine import has_vnni, processor
+
+# ONNX Runtime reports to its makers unless this is set before it loads; its API's switch comes too late.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+import onnxruntime
+
+
+def default_threads() -> int:
+    """The cores that this process may use. A decode step is bound by memory, and gains nothing past 8."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(cores or 1, 8)
+
+
+def open_session(
+    model: Path, threads: int | None = None, providers: Sequence[Any] = ("CPUExecutionProvider",)
+) -> onnxruntime.InferenceSession:
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4  # errors are raised
+    options.intra_op_num_threads = threads or default_threads()
+    # Each stage has its own threads, and idle ones that spin would take the next stage's cores.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    # Without VNNI, u8 x s8 products saturate. This makes them u8 x u8, at 2.6 times the cost where VNNI exists.
+    options.add_session_config_entry("session.x64quantprecision", "0" if has_vnni() else "1")
+    try:
+        return onnxruntime.InferenceSession(model, options, providers=list(providers), enable_fallback=False)
+    except Exception as error:  # its exceptions share no narrower base
+        raise ModelError(f"ONNX Runtime cannot load {model}: {' '.join(str(error).split())}") from None
+
+
+class OrtBackend(Backend):
+    name, device = "onnxruntime", "cpu"
+
+    def __init__(self, bundle: Bundle, threads: int | None = None) -> None:
+        self.identity = f"onnxruntime {onnxruntime.__version__} {processor()}"
+        stages = bundle.manifest.stages
+        self.sessions = {name: open_session(bundle.path(stage.file), threads) for name, stage in stages.items()}
+
+    def allocate(self, shape: tuple[int, ...], dtype: str) -> np.ndarray:
+        return np.zeros(shape, dtype)
+
+    def write(self, buffer: np.ndarray, values: np.ndarray) -> None:
+        buffer[...] = values
+
+    def read(self, buffer: np.ndarray) -> np.ndarray:
+        return buffer.copy()
+
+    copy = write
+
+    def bind(self, stage: str, inputs: dict[str, np.ndarray], outputs: dict[str, np.ndarray]) -> Run:
+        session = self.sessions[stage]
+        binding = session.io_binding()
+        for bind, buffers in ((binding.bind_input, inputs), (binding.bind_output, outputs)):
+            for name, buffer in buffers.items():
+                bind(name, "cpu", 0, buffer.dtype, buffer.shape, buffer.ctypes.data)
+        return lambda: session.run_with_iobinding(binding)

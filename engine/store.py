@@ -1,0 +1,31 @@
+"""Where a model's name leads."""
+
+from importlib.metadata import version
+from pathlib import Path
+
+from .errors import ModelError
+from .files import cache_folder
+
+DEFAULT_MODEL = "lux-mini"
+EXPORTED_MODELS = ("lux-base",)  # they ship as trained parts, and are exported into the cache
+_SHIPPED = Path(__file__).parent / "bundles"
+
+
+def cached_bundle(name: str, precision: str) -> Path:
+    return cache_folder() / "bundles" / version("lesioncap") / f"{name}-{precision}"
+
+
+def locate(model: str | Path, precision: str = "int8") -> Path:
+    """The folder of a reference model or of a bundle. A name wins over a folder called the same: write ./name."""
+    if model == DEFAULT_MODEL:
+        return _SHIPPED / DEFAULT_MODEL
+    if model in EXPORTED_MODELS:
+        folder = cached_bundle(str(model), precision)
+        if not folder.is_dir():
+            raise ModelError(f"{model} is not in the cache yet; run `lesioncap verify {model}` once to put it there.")
+        return folder
+    if Path(model).is_file():
+        raise ModelError(f"{model} is a file, not a bundle; `lesioncap export` makes a bundle of a checkpoint.")
+    if not Path(model).is_dir():
+        raise ModelError(f"{model} is no bundle folder and no model ({', '.join([DEFAULT_MODEL, *EXPORTED_MODELS])}).")
+    return Path(model)

@@ -1,0 +1,94 @@
+"""A PyTorch model to a float bundle, checked against it stage by stage."""
+
+import shutil
+from collections.abc import Sequence
+from importlib.metadata import version
+from pathlib import Path
+
+import msgspec
+import numpy as np
+import torch
+from tqdm import tqdm
+
+from ..engine import golden
+from ..engine.bundle import TOKENIZER, WEIGHTS, Bundle, new_bundle, seal
+from ..engine.errors import ModelError
+from ..engine.lux import FRAME_STAGES, LuxPipeline
+from ..engine.ort import OrtBackend
+from ..engine.preprocess import prepare
+from ..engine.search import rewind
+from ..models.backend import torch_pipeline
+from ..models.checkpoint import Header, write_tensors
+from ..models.lux import Lux
+from .stage import export_stage
+
+_STAGE_TOLERANCE = {"fp32": 1e-3, "fp16": 5e-2}  # of an output's largest value
+_CHECKED_STEPS = 3
+
+
+def export_bundle(
+    model: Lux,
+    header: Header,
+    target: Path,
+    frames: Sequence[np.ndarray],
+    *,
+    fp16: bool = False,
+    compact: bool = False,
+    carried: Sequence[Path] = (),
+    overwrite: bool = False,
+) -> Bundle:
+    """Exports a finalized model, which is changed to match what is stored.
+
+    `frames` must be synthetic, since they are stored as the golden cases. `compact` stores an fp32
+    bundle's matrices as fp16. `carried` files, a gate and calibration ranges, are copied in.
+    """
+    if model.precision == "fp16" and not fp16:
+        raise ModelError(f"{header.name} is fp16 and cannot become fp32 again; export its checkpoint.")
+    with new_bundle(target, overwrite) as folder:
+        if compact:
+            for parameter in model.parameters():
+                parameter.copy_(_narrow(parameter))
+        # The answers are recorded before any change to fp16, so that an fp16 bundle is held to fp32's.
+        golden.write_cases(folder, frames, torch_pipeline(model, header))
+        if fp16 and model.precision != "fp16":
+            model.to_fp16()
+        state = {name: _narrow(value) if compact else value for name, value in model.state_dict().items()}
+        write_tensors(folder / WEIGHTS, state, {})
+        model.tokenizer.save(str(folder / TOKENIZER), pretty=False)
+        for stage in tqdm(model.stages().values(), "export", unit="stage", disable=None, leave=False):
+            export_stage(model, stage, folder / WEIGHTS)
+        for path in carried:
+            shutil.copyfile(path, folder / path.name)
+
+        reference = torch_pipeline(model, header)
+        tools = {name: version(name) for name in ("lesioncap", "torch")}
+        provenance = header.provenance | {"exported_with": tools}
+        bundle = seal(folder, msgspec.structs.replace(reference.manifest, provenance=provenance))
+        exported = LuxPipeline(bundle.manifest, model.tokenizer, OrtBackend(bundle))
+        check_stages(exported, reference, frames[-1])
+        golden.verify(bundle, exported)
+    return Bundle(target, bundle.manifest)
+
+
+def _narrow(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.half() if tensor.ndim > 1 else tensor
+
+
+def check_stages(tested: LuxPipeline, reference: LuxPipeline, frame: np.ndarray) -> None:
+    """Gives each stage the reference's inputs, so that an error is laid at the stage which made it."""
+    manifest, ours, theirs = tested.manifest, tested.workspace(), reference.workspace()
+    row = reference.encode([prepare(frame, manifest.preprocessing)], theirs, ())
+    rewind(theirs, row)
+    for stage in (*FRAME_STAGES, *("step", "pick") * _CHECKED_STEPS):
+        spec = manifest.stages[stage]
+        for name in spec.inputs:
+            ours.write(name, row, theirs.read(name, row))
+        ours.run((stage,), row)
+        theirs.run((stage,), row)
+        for name in (output.removeprefix("next_") for output in spec.outputs):
+            if name == "attribution":  # an argmax, which a near-tie may flip
+                continue
+            got, wanted = (space.read(name, row).astype(np.float64) for space in (ours, theirs))
+            error = np.abs(got - wanted).max() / max(np.abs(wanted).max(), 1e-6)
+            if not error <= _STAGE_TOLERANCE[manifest.precision]:
+                raise ModelError(f"The {stage} stage's `{name}` differs from PyTorch's by {error:.2g} of its range.")

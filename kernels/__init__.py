@@ -1,0 +1,1 @@
+"""CUDA C++ sources, their compilation and their launch."""

@@ -1,0 +1,1 @@
+"""The networks in PyTorch, their checkpoints and the PyTorch back end."""

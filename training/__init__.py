@@ -1,0 +1,1 @@
+"""Phantoms, augmentation, losses, recipes and the training loop."""

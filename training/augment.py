@@ -1,0 +1,103 @@
+"""The paper's augmentations, and others that stand for other scopes and their on-screen furniture."""
+
+import string
+
+import cv2
+import numpy as np
+
+from ..engine.settings import Settings, Share
+from .phantom import smooth_noise
+
+
+class Augmentation(Settings, frozen=True):
+    """Probabilities, but for the sizes noted. The first six defaults are appendix A's."""
+
+    jitter: Share = 0.3
+    turn: Share = 0.4  # rotation and mirroring
+    max_degrees: float = 20.0
+    elastic: Share = 0.2
+    noise: Share = 0.3
+    noise_variance: float = 0.01
+    quarter_turns: bool = False  # a scope has no up
+    zoom: Share = 0.0
+    colour: Share = 0.0
+    soften: Share = 0.0
+    furniture: Share = 0.0  # insets and burnt-in text
+    move_captioned: bool = False  # turning or cropping falsifies a given caption that names a position
+
+
+def augment(
+    frame: np.ndarray, mask: np.ndarray | None, settings: Augmentation, rng: np.random.Generator, move: bool
+) -> tuple[np.ndarray, np.ndarray | None]:
+    """A changed copy of a frame, and its uint8 mask moved with it."""
+    if move:
+        frame, mask = _move(frame, mask, settings, rng)
+    frame = _relight(frame, settings, rng)
+    if rng.random() < settings.soften:
+        frame = _soften(frame, rng)
+    if rng.random() < settings.furniture:
+        frame = add_furniture(frame, rng)
+    return frame, mask
+
+
+def _move(
+    frame: np.ndarray, mask: np.ndarray | None, settings: Augmentation, rng: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray | None]:
+    height, width = frame.shape[:2]
+    matrix = np.eye(2)
+    if settings.quarter_turns:
+        matrix = np.linalg.matrix_power(np.array([[0.0, -1], [1, 0]]), int(rng.integers(4)))
+        matrix = matrix * [rng.choice([-1, 1]), 1]
+    if rng.random() < settings.turn:
+        angle = np.radians(rng.uniform(-1, 1) * settings.max_degrees)
+        turn = np.array([[np.cos(angle), -np.sin(angle)], [np.sin(angle), np.cos(angle)]])
+        matrix = matrix @ turn * [rng.choice([-1, 1]), 1]
+    span = rng.uniform(0.7, 1, 2) if rng.random() < settings.zoom else np.ones(2)
+    centre = 0.5 + rng.uniform(-0.5, 0.5, 2) * (1 - span)
+    grid = np.dstack(np.meshgrid((np.arange(width) + 0.5) / width, (np.arange(height) + 0.5) / height))
+    source = (((grid - 0.5) @ matrix * span + centre) * [width, height] - 0.5).astype(np.float32)
+    if rng.random() < settings.elastic:  # bumps of sigma 10 px that move 1.5 px, at 512 px
+        source += np.dstack([smooth_noise(rng, 20, frame.shape) for _ in range(2)]) * (1.5 * width / 512)
+    x, y = cv2.split(source)
+    moved = None if mask is None else cv2.remap(mask, x, y, cv2.INTER_NEAREST)
+    return cv2.remap(frame, x, y, cv2.INTER_CUBIC), moved
+
+
+def _relight(frame: np.ndarray, settings: Augmentation, rng: np.random.Generator) -> np.ndarray:
+    image = frame.astype(np.float32)
+    lit = (cv2.cvtColor(frame, cv2.COLOR_RGB2GRAY) > 12)[..., None]  # a border stays black
+    if rng.random() < settings.jitter:
+        mean = image.mean()
+        image = ((image - mean) * rng.uniform(0.8, 1.2) + mean) * rng.uniform(0.85, 1.15)
+    if rng.random() < settings.colour:
+        grey = cv2.cvtColor(image, cv2.COLOR_RGB2GRAY)[..., None]
+        image = (grey + (image - grey) * rng.uniform(0.6, 1.2)) * rng.uniform(0.93, 1.07, 3).astype(np.float32)
+    if rng.random() < settings.noise:
+        image += rng.standard_normal(image.shape, np.float32) * (255 * settings.noise_variance**0.5)
+    return np.where(lit, image.clip(0, 255).round().astype(np.uint8), frame)
+
+
+def _soften(frame: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """As a video capture is: a little blurred, and compressed."""
+    frame = cv2.GaussianBlur(frame, (0, 0), rng.uniform(0.3, 1.0) * frame.shape[1] / 256)
+    packed = cv2.imencode(".jpg", frame[..., ::-1], [cv2.IMWRITE_JPEG_QUALITY, int(rng.integers(50, 95))])[1]
+    return np.asarray(cv2.imdecode(packed, cv2.IMREAD_COLOR_RGB))
+
+
+def add_furniture(frame: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Lines of text, and half the time an inset in a corner."""
+    frame = frame.copy()
+    height, width = frame.shape[:2]
+    if rng.random() < 0.5:
+        w, h = (rng.uniform(0.18, 0.36, 2) * [width, height]).astype(int)
+        left, top = rng.choice([0, width - w]), rng.choice([0, height - h])
+        colours = [(20, 165, 135), (0, 0, 0), np.full(3, rng.integers(256)), rng.integers(0, 256, 3)]
+        frame[top : top + h, left : left + w] = colours[rng.integers(4)]
+    scale = rng.uniform(0.25, 0.5) * width / 256
+    left, top = int(rng.uniform(0, 0.7) ** 2 * width), int(rng.uniform(0.05, 0.9) * height)
+    colour = [(255, 255, 255), (225, 225, 225), (255, 255, 0), (0, 255, 0)][rng.choice(4, p=[0.5, 0.3, 0.1, 0.1])]
+    for line in range(int(rng.integers(1, 6))):
+        text = "".join(rng.choice(list(string.ascii_uppercase + string.digits * 2 + " /:"), rng.integers(4, 18)))
+        origin = (left, top + int(line * 36 * scale))
+        cv2.putText(frame, text, origin, cv2.FONT_HERSHEY_SIMPLEX, scale, colour, 1, cv2.LINE_AA)
+    return frame

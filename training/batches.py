@@ -1,0 +1,67 @@
+"""Samples to augmented batches. Each draw depends only on its seed, so a resumed run sees the same data."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader
+
+from ..calibration.dataset import Sample
+from ..engine.frames import read_frame
+from ..engine.preprocess import prepare, resize
+from ..models.config import LuxConfig
+from .augment import Augmentation, augment
+from .phantom import draw_phantom
+
+
+@dataclass(frozen=True)
+class Batch:
+    image: Tensor
+    field: Tensor
+    target: Tensor  # (batch, labels); a row of zeros has no grade
+    mask: Tensor  # (batch, cells); a row of zeros has no mask or no lesion
+    captions: list[str | None]
+
+
+@dataclass(frozen=True)
+class Epoch:
+    """One pass over the samples. `None` among them stands for a fresh phantom."""
+
+    samples: Sequence[Sample | None]
+    config: LuxConfig
+    augmentation: Augmentation | None = None
+    seed: tuple[int, ...] = (0,)
+
+    def batches(self, size: int, device: torch.device) -> Iterator[Batch]:
+        count = len(self.samples)
+        order = np.random.default_rng(self.seed).permutation(count) if self.augmentation else np.arange(count)
+        workers = 0 if device.type == "cpu" else min(8, torch.get_num_threads())  # a CPU is busy training
+        loader = DataLoader(self, size, sampler=order.tolist(), num_workers=workers, collate_fn=list)  # type: ignore
+        for examples in loader:
+            *arrays, captions = zip(*examples, strict=True)
+            image, field, target, mask = (torch.from_numpy(np.stack(rows)).to(device) for rows in arrays)
+            yield Batch(image, field, target, mask, list(captions))
+
+    def __getitem__(self, index: int) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, str | None]:
+        rng = np.random.default_rng([*self.seed, 1, index])
+        sample, settings = self.samples[index], self.config.preprocessing
+        lesions: np.ndarray | None
+        if sample is None:
+            phantom = draw_phantom(int(rng.integers(2**32, 2**62)))  # small seeds are for tests and the demo
+            sample, frame, lesions = Sample(Path("phantom"), (phantom.mes,)), phantom.frame, phantom.mask
+        else:
+            frame = read_frame(sample.file)
+            lesions = sample.read_mask(frame.shape)
+        mask = None if lesions is None else lesions.astype(np.uint8) * 255
+        if self.augmentation:
+            move = sample.caption is None or self.augmentation.move_captioned
+            frame, mask = augment(frame, mask, self.augmentation, rng, move)
+        view = prepare(frame, settings)
+        left, top, right, bottom = view.box
+        cells = np.zeros_like(view.field)
+        if mask is not None:
+            cells = resize(mask[top:bottom, left:right], settings.grid) / np.float32(255) * view.field
+        return view.image, view.field.ravel(), sample.target(self.config.labels), cells.ravel(), sample.caption

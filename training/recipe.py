@@ -1,0 +1,67 @@
+"""A recipe: the network and how to train it, as TOML. Built-in ones lie in `recipes/`."""
+
+from pathlib import Path
+
+import msgspec
+
+from ..engine.errors import InputError
+from ..engine.settings import Count, Positive, Settings, Share, Size
+from ..models.config import LuxConfig
+from .augment import Augmentation
+
+BUILT_IN = Path(__file__).parent / "recipes"
+
+
+class Phase(Settings, frozen=True):
+    epochs: Count = 0
+    batch: Size = 16
+    backbone_rate: float = 0.0  # 0 freezes the backbone and the grade head
+    attention_rate: float = 0.0  # CBAM and the batch norms' gains
+    head_rate: float = 0.0
+    graph_rate: float = 0.0  # the fusion, the GCN and the gates
+    decoder_rate: float = 0.0
+    frozen_epochs: Count = 0  # the stem, conv2_x and conv3_x wait this long
+    average: Share = 0.0  # the phase ends with the mean of the weights over this last share of its steps
+    label_smoothing: Share = 0.0  # of the caption loss
+
+
+class PseudoRound(Phase, frozen=True):
+    min_confidence: Share = 0.7  # the geometric mean of a caption's token probabilities
+    min_cider: float = 0.5  # against the given captions of the same grade
+
+
+class LossWeights(Settings, frozen=True):
+    alignment: float = 0.1  # beta
+    localisation: float = 0.2  # gamma
+    grade: float = 0.3  # delta; in grade pre-training it is 1
+    balance: Share = 1.0  # a grade weighs its frequency to the power of minus this
+    grade_smoothing: Share = 0.0
+
+
+class Recipe(Settings, frozen=True):
+    name: str
+    notice: str = ""  # credit and terms, copied into the checkpoint and its bundles
+    seed: Count = 0
+    validation: Share = 0.15  # of the training groups, where the data has no `validation` split
+    phantoms: Share = 0.0  # synthetic frames added to each epoch, as a share of the real ones
+    match_histogram: bool = False  # appendix A: to the training frames of MES 1 and 2
+    weight_decay: float = 0.01
+    warmup: Share = 0.05
+    clip: Positive = 1.0
+    model: LuxConfig = LuxConfig()
+    augmentation: Augmentation = Augmentation()
+    loss: LossWeights = LossWeights()
+    grade: Phase = Phase()
+    caption: Phase = Phase()
+    pseudo: PseudoRound = PseudoRound()
+
+
+def read_recipe(name: str) -> Recipe:
+    path = Path(name) if Path(name).is_file() else BUILT_IN / f"{name}.toml"
+    if not path.is_file():
+        known = ", ".join(sorted(file.stem for file in BUILT_IN.glob("*.toml")))
+        raise InputError(f"{name} is neither a recipe file nor a built-in recipe ({known}).")
+    try:
+        return msgspec.toml.decode(path.read_text(encoding="utf-8-sig"), type=Recipe)
+    except (msgspec.MsgspecError, UnicodeDecodeError) as error:
+        raise InputError(f"{path} is not a valid recipe: {error}.") from None
