@@ -1,6 +1,6 @@
 """The suitability gate: is this a frame that the model can judge? It holds statistics, never frames."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -16,27 +16,27 @@ MIN_SHARPNESS = 1.0  # where no gate is fitted, this still refuses a plain colou
 
 @dataclass(frozen=True)
 class Gate:
-    """A Gaussian over the encoder's descriptors: its main axes, and one variance for all the others."""
+    """A Gaussian over the encoder's descriptors, and a floor for sharpness."""
 
     mean: np.ndarray  # (channels,)
-    axes: np.ndarray  # (axes, channels), scaled so that whitening is x - (x @ axes.T) @ axes
-    scale: np.ndarray  # (channels,)
-    limits: np.ndarray  # the greatest distance, and the least sharpness
+    whitening: np.ndarray  # (channels, channels)
+    max_distance: float
+    min_sharpness: float
 
     @classmethod
     def read(cls, path: Path) -> "Gate":
-        return cls(**{name: value.astype(np.float32) for name, value in load(path.read_bytes()).items()})
+        arrays = load(path.read_bytes())
+        return cls(arrays["mean"], arrays["whitening"].astype(np.float32), *arrays["limits"].tolist())
 
     def write(self, path: Path) -> None:
-        arrays = {field.name: getattr(self, field.name).astype(np.float32) for field in fields(self)}
-        path.write_bytes(save(arrays | {"axes": np.ascontiguousarray(self.axes, np.float16)}))
+        limits = np.array([self.max_distance, self.min_sharpness], np.float32)
+        whitening = np.ascontiguousarray(self.whitening, np.float16)
+        path.write_bytes(save({"mean": self.mean.astype(np.float32), "whitening": whitening, "limits": limits}))
 
     def distance(self, descriptor: np.ndarray) -> float:
         """The Mahalanobis distance, up to a constant."""
-        x = (descriptor - self.mean) * self.scale
         # einsum, not `@`: a BLAS call would leave threads spinning on the engine's cores.
-        explained = np.square(np.einsum("ac,c->a", self.axes, x)).sum()
-        return float(np.sqrt(max(np.square(x).sum() - explained, 0) / len(x)))
+        return float(np.sqrt(np.square(np.einsum("ac,c->a", self.whitening, descriptor - self.mean)).sum()))
 
 
 def refuse_view(view: View, gate: Gate | None) -> str | None:
@@ -46,12 +46,12 @@ def refuse_view(view: View, gate: Gate | None) -> str | None:
         return "The frame shows too little that is coloured like mucosa in white light."
     if min(right - left, bottom - top) < MIN_SIDE:
         return f"The field is under {MIN_SIDE} pixels across."
-    if view.sharpness < (gate.limits[1] if gate else MIN_SHARPNESS):
+    if view.sharpness < (gate.min_sharpness if gate else MIN_SHARPNESS):
         return "The frame is too blurred or featureless to grade."
     return None
 
 
 def refuse_descriptor(descriptor: np.ndarray, gate: Gate | None) -> str | None:
-    if gate and gate.distance(descriptor) > gate.limits[0]:
+    if gate and gate.distance(descriptor) > gate.max_distance:
         return "The frame is unlike the colonoscopy frames that this model was calibrated on."
     return None

@@ -44,6 +44,7 @@ class LuxConfig(Settings, frozen=True):
     labels: tuple[str, ...] = ("0", "1", "2", "3")
     preprocessing: Preprocessing = Preprocessing()
     backbone: BackboneConfig = BackboneConfig()
+    ordinal_head: bool = False  # one severity score behind all the grades, which suits few and noisy labels
     fusion_rank: Count = 0  # factor eq. 2's projection at this rank; 0 keeps it whole
     graph: GraphConfig = GraphConfig()
     decoder: DecoderConfig = DecoderConfig()

@@ -20,6 +20,23 @@ class Encoding(NamedTuple):
     descriptor: Tensor  # (batch, channels), for the suitability gate
 
 
+class GradeHead(nn.Module):
+    """Each cell's evidence for each grade. A logit is its mean over the field, plus `bias`."""
+
+    slopes: Tensor
+
+    def __init__(self, channels: int, labels: int, ordinal: bool) -> None:
+        super().__init__()
+        self.score = nn.Linear(channels, 1 if ordinal else labels, bias=False)
+        # An adjacent-category logit model. The quarter, which softmax ignores, gives a middle grade a map.
+        steps = torch.arange(labels) - (labels - 1) / 2
+        self.register_buffer("slopes", steps + 0.25 if ordinal else torch.ones(labels), persistent=False)
+        self.bias = nn.Parameter(-1.5 * steps**2 * ordinal)
+
+    def forward(self, features: Tensor) -> Tensor:
+        return self.score(features).float() * self.slopes
+
+
 class Encoder(nn.Module):
     pixel_mean: Tensor
     pixel_gain: Tensor
@@ -28,10 +45,10 @@ class Encoder(nn.Module):
 
     def __init__(self, config: LuxConfig) -> None:
         super().__init__()
-        self.grid = config.preprocessing.grid
+        self.grid, self.descriptor_size = config.preprocessing.grid, config.backbone.widths[1]
         channels, width, rank = sum(config.backbone.widths[1:]), config.decoder.width, config.fusion_rank
         self.backbone = Backbone(config.backbone)
-        self.head = nn.Linear(channels, len(config.labels))
+        self.head = GradeHead(channels, len(config.labels), config.ordinal_head)
         self.fusion = (  # eq. 2: a 1x1 convolution is a linear map of each cell
             nn.Sequential(nn.Linear(channels, rank, bias=False), nn.Linear(rank, width, bias=False))
             if rank
@@ -49,21 +66,27 @@ class Encoder(nn.Module):
         The map explains each row's `grade`, or the likeliest one where that is absent or -1.
         """
         features = self.features(image)
-        field = field[:, :, None]
-        share = field / field.sum(1, keepdim=True).clamp(min=1e-6)
-        evidence = F.linear(features, self.head.weight).float()  # (batch, cells, labels)
+        share = field_share(field)
+        evidence = self.head(features)  # (batch, cells, labels)
         logits = (evidence * share).sum(1) + self.head.bias
         top = logits.argmax(1)
-        heat = grad_cam(evidence * field, top if grade is None else torch.where(grade >= 0, grade, top))
-        return Encoding(self.fusion(features), logits, heat, (features * share).sum(1))
+        heat = grad_cam(evidence * share, top if grade is None else torch.where(grade >= 0, grade, top))
+        # Of the three scales, conv3_x best tells another scope's mucosa from a photograph.
+        descriptor = (features[:, :, : self.descriptor_size] * share).sum(1)
+        return Encoding(self.fusion(features), logits, heat, descriptor)
 
     def features(self, image: Tensor) -> Tensor:
         """The three scales, pooled to the grid, joined and standardised: (batch, cells, channels)."""
-        dtype = self.head.weight.dtype
+        dtype = self.head.score.weight.dtype
         x = ((image.float() - self.pixel_mean) * self.pixel_gain).to(dtype).permute(0, 3, 1, 2)
         maps = [m if m.shape[2] == self.grid else F.avg_pool2d(m, m.shape[2] // self.grid) for m in self.backbone(x)]
         cells = torch.cat([m.permute(0, 2, 3, 1) for m in maps], 3).flatten(1, 2)
         return ((cells - self.centre) * self.gain).to(dtype)
+
+
+def field_share(field: Tensor) -> Tensor:
+    """Weights (batch, cells, 1) for a mean over the field, so that borders and insets count for nothing."""
+    return (field / field.sum(1, keepdim=True).clamp(min=1e-6))[:, :, None]
 
 
 def grad_cam(evidence: Tensor, grade: Tensor) -> Tensor:

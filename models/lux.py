@@ -113,7 +113,7 @@ class Lux(nn.Module):
             "visual": (real, (cells, decoder.width)),
             "grade_logits": ("float32", (len(config.labels),)),
             "heat": ("float32", (cells,)),
-            "descriptor": ("float32", (self.encoder.head.in_features,)),
+            "descriptor": ("float32", (self.encoder.descriptor_size,)),
             "nodes": ("float32", (nodes + 1, decoder.width)),
             "mass": ("float32", (nodes,)),
             "owner": ("int32", (cells,)),

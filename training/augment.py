@@ -26,6 +26,12 @@ class Augmentation(Settings, frozen=True):
     move_captioned: bool = False  # turning or cropping falsifies a given caption that names a position
 
 
+# What the suitability gate should let pass, beyond the calibration frames themselves.
+OTHER_SCOPES = Augmentation(
+    jitter=0.7, turn=0, elastic=0, noise=0, quarter_turns=True, zoom=1, colour=1, soften=0.6, furniture=0.4
+)
+
+
 def augment(
     frame: np.ndarray, mask: np.ndarray | None, settings: Augmentation, rng: np.random.Generator, move: bool
 ) -> tuple[np.ndarray, np.ndarray | None]:
@@ -52,7 +58,7 @@ def _move(
         angle = np.radians(rng.uniform(-1, 1) * settings.max_degrees)
         turn = np.array([[np.cos(angle), -np.sin(angle)], [np.sin(angle), np.cos(angle)]])
         matrix = matrix @ turn * [rng.choice([-1, 1]), 1]
-    span = rng.uniform(0.7, 1, 2) if rng.random() < settings.zoom else np.ones(2)
+    span = rng.uniform(0.65, 1, 2) if rng.random() < settings.zoom else np.ones(2)
     centre = 0.5 + rng.uniform(-0.5, 0.5, 2) * (1 - span)
     grid = np.dstack(np.meshgrid((np.arange(width) + 0.5) / width, (np.arange(height) + 0.5) / height))
     source = (((grid - 0.5) @ matrix * span + centre) * [width, height] - 0.5).astype(np.float32)
@@ -71,7 +77,8 @@ def _relight(frame: np.ndarray, settings: Augmentation, rng: np.random.Generator
         image = ((image - mean) * rng.uniform(0.8, 1.2) + mean) * rng.uniform(0.85, 1.15)
     if rng.random() < settings.colour:
         grey = cv2.cvtColor(image, cv2.COLOR_RGB2GRAY)[..., None]
-        image = (grey + (image - grey) * rng.uniform(0.6, 1.2)) * rng.uniform(0.93, 1.07, 3).astype(np.float32)
+        gains = rng.uniform(0.94, 1.06, 3) * rng.uniform(0.75, 1.05)
+        image = (grey + (image - grey) * rng.uniform(0.5, 1.15)) * gains.astype(np.float32)
     if rng.random() < settings.noise:
         image += rng.standard_normal(image.shape, np.float32) * (255 * settings.noise_variance**0.5)
     return np.where(lit, image.clip(0, 255).round().astype(np.uint8), frame)
@@ -79,7 +86,7 @@ def _relight(frame: np.ndarray, settings: Augmentation, rng: np.random.Generator
 
 def _soften(frame: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """As a video capture is: a little blurred, and compressed."""
-    frame = cv2.GaussianBlur(frame, (0, 0), rng.uniform(0.3, 1.0) * frame.shape[1] / 256)
+    frame = cv2.GaussianBlur(frame, (0, 0), rng.uniform(0.3, 1.2) * frame.shape[1] / 256)
     packed = cv2.imencode(".jpg", frame[..., ::-1], [cv2.IMWRITE_JPEG_QUALITY, int(rng.integers(50, 95))])[1]
     return np.asarray(cv2.imdecode(packed, cv2.IMREAD_COLOR_RGB))
 

@@ -1,7 +1,7 @@
 """Training from a recipe and a data folder: grades, then captions, then the optional pseudo-caption round."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,9 +20,9 @@ from ..engine.preprocess import lab_histogram, prepare
 from ..models.backend import torch_pipeline
 from ..models.checkpoint import Header, read_tensors, save_checkpoint, write_tensors
 from ..models.config import LuxConfig
-from ..models.encoder import Encoding
+from ..models.encoder import field_share
 from ..models.lux import Lux
-from .batches import Epoch
+from .batches import Batch, Epoch
 from .captions import all_templates, make_tokenizer
 from .objective import Objective
 from .phase import PhaseRun, autocast
@@ -80,15 +80,14 @@ class Trainer:
             self._resume()
             return
         encoder = self.model.encoder
-        descriptors = torch.cat([encoding.descriptor for encoding in self._encode(_spread(self.samples))])
-        spread = descriptors.std(0)
+        means = self._map(_spread(self.samples), lambda b: (encoder.features(b.image) * field_share(b.field)).sum(1))
+        spread = means.std(0)
         with torch.no_grad():
-            encoder.centre.copy_(descriptors.mean(0))
+            encoder.centre.copy_(means.mean(0))
             # The floor holds down channels that barely fire. A cell varies about 4 times as much as a frame's mean.
             if self.model.config.backbone.pretrained:
                 encoder.gain.copy_(0.25 / (spread + 0.1 * spread.mean()))
-            encoder.head.weight.zero_()
-            encoder.head.bias.zero_()
+            encoder.head.score.weight.zero_()
 
     def run_phase(self, name: str) -> None:
         phase: Phase = getattr(self.recipe, name)
@@ -117,7 +116,7 @@ class Trainer:
         graded = [sample for sample in self.validation if sample.target(labels).max() == 1]
         if not graded:
             return None
-        predicted = torch.cat([encoding.grade_logits for encoding in self._encode(graded)]).argmax(1).cpu().numpy()
+        predicted = self._map(graded, lambda b: self.model.encoder(b.image, b.field).grade_logits).argmax(1).cpu().numpy()
         score = kappa(np.array([sample.target(labels).argmax() for sample in graded]), predicted, len(labels))
         return None if math.isnan(score) else round(score, 4)
 
@@ -158,12 +157,10 @@ class Trainer:
         return msgspec.structs.replace(config, preprocessing=matched)
 
     @torch.no_grad()
-    def _encode(self, samples: Sequence[Sample]) -> Iterator[Encoding]:
+    def _map(self, samples: Sequence[Sample], function: Callable[[Batch], torch.Tensor]) -> torch.Tensor:
         self.model.eval()
-        for batch in Epoch(samples, self.model.config).batches(4, self.device):
-            with autocast(self.device):
-                encoding = self.model.encoder(batch.image, batch.field)
-            yield encoding
+        with autocast(self.device):
+            return torch.cat([function(batch) for batch in Epoch(samples, self.model.config).batches(4, self.device)])
 
     def _resume(self) -> None:
         tensors, fields = read_tensors(self.state_file)

@@ -7,9 +7,9 @@ from torch import Tensor
 IGNORED = -100
 
 
-def grade_loss(logits: Tensor, target: Tensor, weights: Tensor, smoothing: float) -> Tensor:
+def grade_loss(logits: Tensor, target: Tensor, weights: Tensor) -> Tensor:
     """Cross-entropy on soft labels, each row weighted by its grade."""
-    losses = F.cross_entropy(logits, target, reduction="none", label_smoothing=smoothing)
+    losses = F.cross_entropy(logits, target, reduction="none")
     return (losses * (target * weights).sum(1)).sum() / target.sum().clamp(min=1)
 
 

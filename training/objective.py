@@ -44,7 +44,7 @@ class Objective:
         known = torch.where(batch.target.sum(1) > 0, batch.target.argmax(1), -1)
         encoding = self.model.encoder(batch.image, batch.field, known)
         logits = encoding.grade_logits
-        grade = losses.grade_loss(logits, batch.target, self.grade_weights, self.weights.grade_smoothing)
+        grade = losses.grade_loss(logits, batch.target, self.grade_weights)
         localisation = losses.localisation_loss(encoding.heat, batch.mask)
         loss = grade_weight * grade + self.weights.localisation * localisation
         return loss, encoding, torch.where(known >= 0, known, logits.argmax(1))

@@ -35,7 +35,6 @@ class LossWeights(Settings, frozen=True):
     localisation: float = 0.2  # gamma
     grade: float = 0.3  # delta; in grade pre-training it is 1
     balance: Share = 1.0  # a grade weighs its frequency to the power of minus this
-    grade_smoothing: Share = 0.0
 
 
 class Recipe(Settings, frozen=True):

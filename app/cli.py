@@ -1,0 +1,127 @@
+"""The command line's grammar, and the one place where an error becomes a sentence and an exit code."""
+
+import os
+import sys
+from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError
+from collections.abc import Sequence
+from importlib import import_module
+from importlib.metadata import version
+from pathlib import Path
+
+DEFAULT_MODEL_HELP = "a reference model's name or a bundle's folder (default: lux-mini)"
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = _parser().parse_args(argv)
+    # PyTorch then asks for huge pages, which saves a third of a training step on a CPU.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    from ..engine.errors import LesioncapError
+
+    try:
+        return int(getattr(import_module(f".{args.module}", __package__), args.command)(args))
+    except BrokenPipeError:  # the reader, such as `head`, has had enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (LesioncapError, OSError) as error:
+        print(f"lesioncap: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("lesioncap: interrupted.", file=sys.stderr)
+        return 130
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise ArgumentTypeError(f"`{text}` is not a whole number above 0")
+    return int(text)
+
+
+def _parser() -> ArgumentParser:
+    parser = ArgumentParser(prog="lesioncap", description="Captions medical frames, and ties the words to regions.")
+    parser.add_argument("--version", action="version", version=version("lesioncap"))
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, module: str, summary: str) -> ArgumentParser:
+        sub = commands.add_parser(name, help=summary, description=summary)
+        sub.set_defaults(module=module)
+        return sub
+
+    def model(sub: ArgumentParser) -> None:
+        """Named by --model, or by position."""
+        sub.add_argument("--model", default="lux-mini", help=DEFAULT_MODEL_HELP)
+        sub.add_argument("model", nargs="?", default=SUPPRESS, metavar="MODEL", help="the same as --model")
+
+    def runtime(sub: ArgumentParser) -> None:
+        sub.add_argument("--device", default="auto", help="auto or cpu (default: auto)")
+        sub.add_argument("--threads", type=_positive, help="CPU threads (default: the usable cores, up to 8)")
+
+    def output(sub: ArgumentParser, what: str) -> None:
+        sub.add_argument("--out", type=Path, required=True, metavar=what.upper(), help=f"the {what} to write")
+        sub.add_argument("--overwrite", action="store_true", help=f"replace a {what} that is already there")
+
+    def data(sub: ArgumentParser, split: str | None = None) -> None:
+        sub.add_argument("--data", type=Path, required=True, metavar="DIR", help="labels.csv and images, or class folders")
+        if split:
+            sub.add_argument("--split", help=f"a split's name, or `all` (default: {split}, if the data has splits)")
+
+    def as_json(sub: ArgumentParser) -> None:
+        sub.add_argument("--json", action="store_true", help="print JSON, and nothing else, on standard output")
+
+    sub = command("demo", "caption", "Caption three synthetic frames and draw their overlays.")
+    sub.add_argument("--out", type=Path, default=Path("lesioncap-demo"), metavar="DIR", help="default: %(default)s")
+    model(sub)
+    runtime(sub)
+
+    sub = command("caption", "caption", "Caption images, and folders of images.")
+    sub.add_argument("inputs", type=Path, nargs="+", metavar="INPUT", help="JPEG, PNG, BMP, TIFF, WebP or a folder")
+    sub.add_argument("--model", default="lux-mini", help=DEFAULT_MODEL_HELP)
+    sub.add_argument("--out", type=Path, metavar="DIR", help="also write an overlay picture of each frame here")
+    sub.add_argument("--beams", type=_positive, help="1 is greedy search (default: 1)")
+    sub.add_argument("--min-tokens", type=int, default=0)
+    sub.add_argument("--max-tokens", type=_positive)
+    as_json(sub)
+    runtime(sub)
+
+    sub = command("train", "commands", "Train from a recipe. Run it again to continue after an interruption.")
+    sub.add_argument("recipe", metavar="RECIPE", help="lux-mini, lux-base, lux-paper or a TOML file")
+    sub.add_argument("--device", choices=("auto", "cpu", "cuda"), default="auto")
+    data(sub)
+    output(sub, "checkpoint")
+
+    sub = command("export", "commands", "Make a float bundle, checked against PyTorch stage by stage.")
+    sub.add_argument("model", metavar="NAME|CHECKPOINT", help="a reference model, a checkpoint or a float bundle")
+    sub.add_argument("--precision", choices=("fp32", "fp16"), default="fp32", help="fp16 is for GPUs (default: fp32)")
+    sub.add_argument("--compact", action="store_true", help="store an fp32 bundle's weights as float16")
+    output(sub, "bundle")
+
+    sub = command("calibrate", "commands", "Fit the suitability gate and make an int8 bundle that agrees with fp32.")
+    sub.add_argument("model", metavar="BUNDLE", help="an fp32 bundle, or a reference model")
+    sub.add_argument("--frames", type=_positive, default=400, help="the most frames to use (default: 400)")
+    sub.add_argument("--keep-float", action="store_true", help="write an fp32 bundle with the gate and the ranges")
+    data(sub, "train")
+    output(sub, "bundle")
+
+    sub = command("verify", "commands", "Check a bundle's files and replay its golden cases on this machine.")
+    model(sub)
+    runtime(sub)
+
+    sub = command("info", "commands", "Describe a bundle.")
+    model(sub)
+    as_json(sub)
+
+    sub = command("evaluate", "commands", "Measure a model on labelled data, with bootstrap intervals.")
+    sub.add_argument("--beams", type=_positive, help="1 is greedy search (default: 1)")
+    model(sub)
+    data(sub, "test")
+    as_json(sub)
+    runtime(sub)
+
+    sub = command("bench", "bench", "Time a model from file to caption, beside eager PyTorch.")
+    sub.add_argument("--model", default="lux-base", help="a reference model or a bundle (default: lux-base)")
+    sub.add_argument("--peer", metavar="BUNDLE|CHECKPOINT", help="for an int8 bundle, the float model it came from")
+    sub.add_argument("--image", type=Path, help="the frame to time (default: a synthetic 720 x 576 JPEG)")
+    sub.add_argument("--tokens", type=_positive, default=40, help="tokens forced (default: 40)")
+    sub.add_argument("--runs", type=_positive, default=10, help="timed runs of each (default: 10)")
+    as_json(sub)
+    runtime(sub)
+    return parser

@@ -1,0 +1,123 @@
+"""The commands that make, check and measure models. Each imports its heavy libraries when it runs."""
+
+import json
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from ..calibration.dataset import Sample, read_samples, select
+from ..calibration.plan import PLAN, Plan
+from ..engine.bundle import Bundle
+from ..engine.gate import GATE
+from ..engine.result import NOTICE
+from ..training.augment import OTHER_SCOPES, augment
+from . import models
+from .extras import require
+
+_GATE_PHANTOMS = (0, 1, 2, 3) * 6
+
+
+def train(args: Namespace) -> int:
+    require("train", "train")
+    from ..training.loop import train
+    from ..training.recipe import read_recipe
+
+    train(read_recipe(args.recipe), args.data, args.out, args.device, args.overwrite)
+    print(f"Wrote {args.out}. Next: lesioncap export {args.out} --out BUNDLE")
+    return 0
+
+
+def export(args: Namespace) -> int:
+    require("export", "export")
+    bundle = models.export(args.model, args.out, args.precision == "fp16", args.compact, args.overwrite)
+    print(f"Wrote {args.out} ({bundle.manifest.precision}); every stage agrees with PyTorch.")
+    if GATE not in bundle.manifest.files:
+        print(f"It has no fitted gate yet. Next: lesioncap calibrate {args.out} --data DIR --out BUNDLE")
+    return 0
+
+
+def calibrate(args: Namespace) -> int:
+    require("calibrate", "calibrate")
+    from ..calibration.calibrate import calibrate
+
+    samples, rng = _samples(args.data, args.split, "train"), np.random.default_rng(0)
+    plan = calibrate(
+        Bundle.open(models.resolve(args.model, "fp32")),
+        samples,
+        args.out,
+        vary=lambda frame: augment(frame, None, OTHER_SCOPES, rng, move=True)[0],
+        synthetic=models.phantoms(_GATE_PHANTOMS),
+        frames=args.frames,
+        keep_float=args.keep_float,
+        overwrite=args.overwrite,
+    )
+    print(f"Wrote {args.out} ({'fp32' if args.keep_float else 'int8'}).")
+    _show(_plan_summary(plan))
+    return 0
+
+
+def verify(args: Namespace) -> int:
+    captioner = models.load(args)
+    cases, backend = captioner.verify(), captioner.backend
+    print(f"{args.model} is whole, and passes its {cases} golden cases with {backend.name} on {backend.device}.")
+    return 0
+
+
+def info(args: Namespace) -> int:
+    bundle = Bundle.open(models.resolve(args.model))
+    manifest = bundle.manifest
+    preprocessing = msgspec.to_builtins(manifest.preprocessing) | {"histogram": bool(manifest.preprocessing.histogram)}
+    summary = {
+        **{name: getattr(manifest, name) for name in ("name", "family", "format", "precision", "labels", "region_kind")},
+        "folder": str(bundle.folder),
+        "megabytes": round(sum(bundle.path(name).stat().st_size for name in manifest.files) / 1e6, 1),
+        "stages": list(manifest.stages),
+        "gate": "fitted" if GATE in manifest.files else "colour and size only; `calibrate` fits one",
+        **(_plan_summary(Plan.read(bundle.path(PLAN))) if PLAN in manifest.files else {}),
+        "preprocessing": preprocessing,
+        "decoding": msgspec.to_builtins(manifest.decoding),
+        "provenance": manifest.provenance,
+        "notice": NOTICE,
+    }
+    print(json.dumps(summary)) if args.json else _show(summary)
+    return 0
+
+
+def evaluate(args: Namespace) -> int:
+    require("evaluate", "evaluate")
+    from ..calibration.evaluate import evaluate
+
+    samples = _samples(args.data, args.split, "test")
+    evaluation = evaluate(models.load(args), samples, args.beams)
+    split = "/".join(sorted({sample.split or "all" for sample in samples}))
+    if args.json:
+        print(json.dumps({"model": args.model, "split": split, **msgspec.to_builtins(evaluation), "notice": NOTICE}))
+        return 0
+    print(f"{args.model} on {evaluation.frames} frames ({split})\n{'metric':22}value  95% interval    frames")
+    for name, estimate in evaluation.metrics.items():
+        value, low, high = ("  n/a" if x is None else f"{x:.3f}" for x in (estimate.value, estimate.low, estimate.high))
+        print(f"{name:22}{value}  {low} to {high}  {estimate.frames:6}")
+    _show({f"labelled {label}, predicted": row for label, row in evaluation.confusion.items()})
+    print(NOTICE)
+    return 0
+
+
+def _samples(data: Path, split: str | None, default: str) -> list[Sample]:
+    return select(read_samples(data), split or default)
+
+
+def _plan_summary(plan: Plan) -> dict[str, Any]:
+    return {"int8_agreement": msgspec.to_builtins(plan.agreement), "int8_parts_in_float": plan.float_parts}
+
+
+def _show(fields: dict[str, Any], indent: str = "") -> None:
+    for name, value in fields.items():
+        if isinstance(value, dict) and len(str(value)) > 150:
+            print(f"{indent}{name}:")
+            _show(value, f"{indent}  ")
+        else:
+            items = [f"{key}: {item}" for key, item in value.items()] if isinstance(value, dict) else value
+            print(f"{indent}{name}: {', '.join(items) or 'none' if isinstance(items, list | tuple) else items}")

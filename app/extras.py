@@ -1,0 +1,15 @@
+"""Commands that need more than the base install say which extra adds it."""
+
+from importlib.util import find_spec
+
+from ..engine.errors import LesioncapError
+
+_CALIBRATE = ("onnx", "onnx_ir")
+_EVALUATE = ("sklearn", "nltk", "pycocoevalcap", "sacrebleu")
+_EXPORT = (*_CALIBRATE, "torch", "onnxscript", "huggingface_hub", "psutil")
+MODULES = {"calibrate": _CALIBRATE, "evaluate": _EVALUATE, "export": _EXPORT, "train": (*_EXPORT, *_EVALUATE)}
+
+
+def require(extra: str, purpose: str) -> None:
+    if not all(find_spec(module) for module in MODULES[extra]):
+        raise LesioncapError(f'{purpose} needs the `{extra}` extra: in the checkout, run pip install ".[{extra}]".')

@@ -1,0 +1,70 @@
+"""Models by name, as the command line takes them. A `-base` model is exported into the cache on first use."""
+
+import sys
+import tempfile
+from argparse import Namespace
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from ..calibration.plan import PLAN
+from ..engine import Captioner
+from ..engine.bundle import Bundle
+from ..engine.gate import GATE
+from ..engine.store import DEFAULT_MODEL, EXPORTED_MODELS, cached_bundle, locate
+from ..training.phantom import draw_phantom
+from .extras import require
+
+if TYPE_CHECKING:
+    from ..models.checkpoint import Header
+    from ..models.lux import Lux
+
+_WEIGHTS = Path(__file__).parent.parent / "models" / "weights"
+
+
+def phantoms(scores: Sequence[int]) -> list[np.ndarray]:
+    return [draw_phantom(seed, mes).frame for seed, mes in enumerate(scores)]
+
+
+def resolve(model: str, precision: str = "int8") -> Path:
+    """The bundle that a name or a folder stands for. `precision` chooses among a `-base` model's."""
+    if model in EXPORTED_MODELS and not cached_bundle(model, precision).is_dir():
+        target = cached_bundle(model, precision)
+        require("export", f"The first use of {model}")
+        print(f"Exporting {model} to {target}. This is done once, and takes about a minute.", file=sys.stderr)
+        if precision == "int8":
+            from ..calibration.calibrate import apply_plan
+
+            with tempfile.TemporaryDirectory(prefix="lesioncap-") as scratch:
+                source = cached_bundle(model, "fp32")
+                apply_plan(Bundle.open(source) if source.is_dir() else export(model, Path(scratch)), target)
+        else:
+            export(model, target, fp16=precision == "fp16")
+    return locate(model, precision)
+
+
+def load(args: Namespace) -> Captioner:
+    return Captioner.load(resolve(args.model), args.device, args.threads)
+
+
+def load_torch(model: str) -> tuple["Lux", "Header", list[Path]]:
+    """The PyTorch form of a name, a checkpoint or a float bundle, and its gate and plan, if it has them."""
+    from ..models.checkpoint import load_bundle, load_checkpoint
+
+    if model in EXPORTED_MODELS:
+        folder = _WEIGHTS / model
+        return *load_checkpoint(folder / "checkpoint.safetensors"), [folder / GATE, folder / PLAN]
+    if model == DEFAULT_MODEL or Path(model).is_dir():
+        bundle = Bundle.open(locate(model))
+        return *load_bundle(bundle), [bundle.path(name) for name in (GATE, PLAN) if name in bundle.manifest.files]
+    return *load_checkpoint(Path(model)), []
+
+
+def export(model: str, target: Path, fp16: bool = False, compact: bool = False, overwrite: bool = False) -> Bundle:
+    from ..export.bundle import export_bundle
+
+    network, header, carried = load_torch(model)
+    frames = phantoms([0, 3])
+    return export_bundle(network, header, target, frames, fp16=fp16, compact=compact, carried=carried, overwrite=overwrite)

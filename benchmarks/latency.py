@@ -1,0 +1,70 @@
+"""File to caption, beside the same model in eager PyTorch with a KV cache, interleaved in one run."""
+
+import multiprocessing
+import platform
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+
+import numpy as np
+import psutil
+
+from ..engine import Captioner, InputError
+
+_WARM_UP = 2
+_SETTLE = 0.05  # seconds for the other runtime's idle threads to stop spinning
+
+
+@dataclass(frozen=True)
+class Timing:
+    median_ms: float
+    min_ms: float
+    max_ms: float
+
+
+def interleave(contenders: dict[str, Callable[[], object]], runs: int) -> dict[str, Timing]:
+    """Taking turns, each contender meets the same drift in the machine's speed."""
+    seconds: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(_WARM_UP + runs):
+        for name, run in contenders.items():
+            time.sleep(_SETTLE)
+            started = time.perf_counter()
+            run()
+            seconds[name].append(time.perf_counter() - started)
+    timed = {name: 1000 * np.array(values[_WARM_UP:]) for name, values in seconds.items()}
+    return {name: Timing(*(round(float(f(ms)), 2) for f in (np.median, np.min, np.max))) for name, ms in timed.items()}
+
+
+def caption_forced(captioner: Captioner, image: Path, tokens: int) -> None:
+    result = captioner.caption(image, min_tokens=tokens, max_tokens=tokens, drafts=False)
+    if result.status != "ok":
+        raise InputError(f"{image} cannot be timed, since it is unsuitable: {result.reason}")
+
+
+def peak_megabytes(bundle: Path, image: Path, tokens: int, device: str, threads: int | None) -> float:
+    """The peak resident memory of a fresh process that loads the bundle and captions, without PyTorch."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(_peak_megabytes, bundle, image, tokens, device, threads).result()
+
+
+def _peak_megabytes(bundle: Path, image: Path, tokens: int, device: str, threads: int | None) -> float:
+    captioner = Captioner.load(bundle, device, threads)
+    for _ in range(3):
+        caption_forced(captioner, image, tokens)
+    if psutil.LINUX:  # getrusage would report the parent's peak, which survives fork and exec
+        return round(int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024 / 1e6)
+    memory = psutil.Process().memory_info()
+    return round(getattr(memory, "peak_wset", memory.rss) / 1e6)
+
+
+def machine() -> dict[str, str]:
+    info = Path("/proc/cpuinfo")
+    names = [line for line in info.read_text().splitlines() if line.startswith("model name")] if info.exists() else []
+    return {
+        "cpu": names[0].partition(": ")[2] if names else platform.processor(),
+        "python": platform.python_version(),
+        **{name: version(name) for name in ("lesioncap", "torch")},
+    }

@@ -1,0 +1,141 @@
+"""Fits a bundle's gate and int8 ranges, and holds int8 to fp32's answers."""
+
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import msgspec
+import numpy as np
+from tqdm import tqdm
+
+from ..engine.bundle import Bundle, new_bundle, seal
+from ..engine.errors import InputError, ModelError
+from ..engine.frames import read_frame
+from ..engine.gate import GATE, refuse_view
+from ..engine.lux import LuxPipeline
+from ..engine.preprocess import prepare
+from .agreement import Match, Reference
+from .dataset import Sample
+from .gate import fit_gate
+from .plan import PLAN, Agreement, Plan
+from .quantize import open_pipeline, parts, record_golden, write_int8
+from .ranges import measure_ranges
+
+MIN_GRADE_AGREEMENT, MIN_TOKEN_AGREEMENT = 0.97, 0.99
+MIN_FRAMES = 20
+DEFAULT_FRAMES = 400
+_RANGE_FRAMES, _CHECK_FRAMES, _PROBE_FRAMES = 64, 150, 8
+Measure = Callable[[LuxPipeline, int | None], Match]
+
+
+def calibrate(
+    source: Bundle,
+    samples: Sequence[Sample],
+    target: Path,
+    *,
+    vary: Callable[[np.ndarray], np.ndarray],
+    synthetic: Sequence[np.ndarray] = (),
+    frames: int = DEFAULT_FRAMES,
+    keep_float: bool = False,
+    overwrite: bool = False,
+) -> Plan:
+    """Writes an int8 bundle, or with `keep_float` the float one with its gate and plan.
+
+    `vary` makes a frame look like another scope's. `synthetic` frames are added to those that the gate
+    must pass, so that the demo runs.
+    """
+    if source.manifest.precision != "fp32":
+        raise ModelError(f"{source.folder} is {source.manifest.precision}; calibrate the model's fp32 bundle.")
+    if not keep_float and target.resolve() == source.folder.resolve():
+        raise InputError("An int8 bundle cannot become float again, so it may not replace its source; change --out.")
+    with new_bundle(target, overwrite) as folder:
+        files = _usable_files(source, samples, frames)
+        pipeline = open_pipeline(source)
+        gate = fit_gate(pipeline, _progress(files, "gate"), synthetic, vary)
+        # The frames that set the ranges are not those that judge them.
+        split = min(_RANGE_FRAMES, len(files) // 3)
+        views = [prepare(read_frame(file), source.manifest.preprocessing) for file in files[: split + _CHECK_FRAMES]]
+        plan = Plan(measure_ranges(source, _progress(views[:split], "ranges")))
+        reference = Reference(pipeline, views[split:])
+        del pipeline
+        plan = _settle(source, plan, reference)
+
+        if keep_float:
+            source.copy_files(folder)
+            plan.write(folder / PLAN)
+            manifest = source.manifest
+        else:
+            manifest = record_golden(write_int8(source, plan, folder)).manifest
+        gate.write(folder / GATE)
+        seal(folder, manifest)
+    return plan
+
+
+def apply_plan(source: Bundle, target: Path, overwrite: bool = False) -> None:
+    """The int8 form of a float bundle that was calibrated before."""
+    with new_bundle(target, overwrite) as folder:
+        record_golden(write_int8(source, Plan.read(source.path(PLAN)), folder))
+
+
+def _usable_files(source: Bundle, samples: Sequence[Sample], limit: int) -> list[Path]:
+    """A seeded draw of the frames, without blanks and the like, which would teach the gate to pass them."""
+    files: list[Path] = []
+    for index in np.random.default_rng(0).permutation(len(samples)):
+        file = samples[index].file
+        if len(files) < limit and not refuse_view(prepare(read_frame(file), source.manifest.preprocessing), None):
+            files.append(file)
+    if len(files) < MIN_FRAMES:
+        raise InputError(f"Calibration needs {MIN_FRAMES} or more frames that show mucosa, and has {len(files)}.")
+    return files
+
+
+def _settle(source: Bundle, plan: Plan, reference: Reference) -> Plan:
+    plan, grade = _hold(source, plan, ("encoder",), reference.grades, MIN_GRADE_AGREEMENT, "grades")
+    plan, token = _hold(source, plan, ("memory", "step"), reference.tokens, MIN_TOKEN_AGREEMENT, "next tokens")
+    with _trial(source, plan) as tested:
+        shares = (round(share, 4) for share in (grade, token, reference.captions(tested)))
+    return msgspec.structs.replace(plan, agreement=Agreement(len(reference.views), *shares))
+
+
+def _hold(
+    source: Bundle, plan: Plan, stages: tuple[str, ...], measure: Measure, least: float, what: str
+) -> tuple[Plan, float]:
+    """Leaves the most harmful parts of the stages in float, one more each try, until the measure holds."""
+
+    def attempt(floats: Sequence[str], frames: int | None = None) -> tuple[Plan, Match]:
+        candidate = msgspec.structs.replace(plan, float_parts=(*plan.float_parts, *floats))
+        with _trial(source, candidate) as tested:
+            return candidate, measure(tested, frames)
+
+    candidate, match = attempt([])
+    if match.share >= least:
+        return candidate, match.share
+    names = parts(source, stages)
+    harm = {
+        name: attempt([other for other in names if other != name], _PROBE_FRAMES)[1].error
+        for name in _progress(names, f"sensitivity of {what}")
+    }
+    worst = sorted(names, key=lambda name: -harm[name])
+    for count in _progress(range(1, (len(names) + 1) // 2 + 1), "parts in float"):
+        candidate, match = attempt(worst[:count])
+        if match.share >= least:
+            return candidate, match.share
+    raise ModelError(
+        f"Even with half of its layers in float, int8 keeps {match.share:.1%} of fp32's {what} where "
+        f"{least:.0%} is required; nothing was written, so use the fp32 bundle."
+    )
+
+
+@contextmanager
+def _trial(source: Bundle, plan: Plan) -> Iterator[LuxPipeline]:
+    folder = Path(tempfile.mkdtemp(prefix="lesioncap-"))
+    try:
+        yield open_pipeline(write_int8(source, plan, folder))
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _progress(items: Sequence, title: str) -> tqdm:
+    return tqdm(items, title, disable=None, leave=False)

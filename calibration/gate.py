@@ -1,0 +1,50 @@
+"""Fitting the suitability gate."""
+
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from ..engine.frames import read_frame
+from ..engine.gate import Gate
+from ..engine.lux import LuxPipeline
+from ..engine.preprocess import prepare
+
+# Limits as multiples of the median calibration frame's. docs/models.md has the measurements behind them.
+DISTANCE_MARGIN, SHARPNESS_MARGIN = 2.1, 0.2
+_SHRINKAGE = 0.2  # of the mean variance, added to each: there may be fewer frames than channels
+_FOLDS = 5
+
+
+def fit_gate(
+    pipeline: LuxPipeline,
+    files: Iterable[Path],
+    synthetic: Sequence[np.ndarray],
+    vary: Callable[[np.ndarray], np.ndarray],
+) -> Gate:
+    """Each frame also enters varied, since a gate fitted to one site's scopes would refuse every other's."""
+    workspace = pipeline.workspace()
+
+    def measure(frame: np.ndarray) -> tuple[np.ndarray, float]:
+        view = prepare(frame, pipeline.manifest.preprocessing)
+        return workspace.read("descriptor", pipeline.encode([view], workspace, ("encoder",)))[0], view.sharpness
+
+    rows = [(*measure(frame), measure(vary(frame))[0]) for frame in map(read_frame, files)]
+    real, sharpness, varied = (np.array(column) for column in zip(*rows, strict=True))
+    drawn = [measure(frame)[0] for frame in synthetic]
+
+    # A frame lies closer to a fit that it is part of, so the limit comes from frames held out.
+    fold, distances = np.arange(len(real)) % _FOLDS, []
+    for held in range(_FOLDS):
+        gate = Gate(*_gaussian(np.vstack([real[fold != held], varied[fold != held], *drawn])), 0, 0)
+        distances += [gate.distance(descriptor) for descriptor in real[fold == held]]
+    limit = max(DISTANCE_MARGIN * np.median(distances), np.percentile(distances, 98))
+    floor = SHARPNESS_MARGIN * np.median(sharpness)
+    return Gate(*_gaussian(np.vstack([real, varied, *drawn])), float(limit), float(floor))
+
+
+def _gaussian(descriptors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The mean, and a matrix that whitens up to a constant which keeps it within fp16."""
+    variances, axes = np.linalg.eigh(np.cov(descriptors, rowvar=False))
+    relative = variances.clip(0) / max(variances.mean(), 1e-30)
+    return descriptors.mean(0), (axes / np.sqrt(relative + _SHRINKAGE)).T
