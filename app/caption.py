@@ -64,7 +64,7 @@ def as_text(result: Result, name: str | None = None) -> str:
 
 def _summarise(captioner: Captioner, statuses: Counter[str]) -> None:
     manifest, counts = captioner.bundle.manifest, ", ".join(f"{n} {status}" for status, n in statuses.items())
-    setup = f"{manifest.name}, {manifest.precision}, {captioner.backend.name} on {captioner.backend.device}"
+    setup = f"{manifest.name}, {captioner.backend.precision}, {captioner.backend.name} on {captioner.backend.device}"
     print(f"{counts} ({setup}). {NOTICE}", file=sys.stderr)
 
 

@@ -52,7 +52,9 @@ def _parser() -> ArgumentParser:
         sub.add_argument("model", nargs="?", default=SUPPRESS, metavar="MODEL", help="the same as --model")
 
     def runtime(sub: ArgumentParser) -> None:
-        sub.add_argument("--device", default="auto", help="auto or cpu (default: auto)")
+        sub.add_argument("--device", choices=("auto", "cpu", "cuda"), default="auto", help="default: auto")
+        backends = ("auto", "onnxruntime", "tensorrt", "pytorch")
+        sub.add_argument("--backend", choices=backends, default="auto", help="default: auto")
         sub.add_argument("--threads", type=_positive, help="CPU threads (default: the usable cores, up to 8)")
 
     def output(sub: ArgumentParser, what: str) -> None:
@@ -60,7 +62,9 @@ def _parser() -> ArgumentParser:
         sub.add_argument("--overwrite", action="store_true", help=f"replace a {what} that is already there")
 
     def data(sub: ArgumentParser, split: str | None = None) -> None:
-        sub.add_argument("--data", type=Path, required=True, metavar="DIR", help="labels.csv and images, or class folders")
+        sub.add_argument(
+            "--data", type=Path, required=True, metavar="DIR", help="labels.csv and images, or class folders"
+        )
         if split:
             sub.add_argument("--split", help=f"a split's name, or `all` (default: {split}, if the data has splits)")
 
@@ -101,6 +105,14 @@ def _parser() -> ArgumentParser:
     data(sub, "train")
     output(sub, "bundle")
 
+    sub = command("build", "commands", "Build TensorRT engines for this machine's GPU, or for a named card.")
+    sub.add_argument("model", metavar="BUNDLE", help="a float bundle, or a reference model")
+    sub.add_argument("--gpu", type=str.lower, choices=("t4", "a100"), help="default: the card in this machine")
+    sub.add_argument("--precision", choices=("fp16", "int8"), default="fp16", help="int8 is for the backbone alone")
+    sub.add_argument("--beams", type=_positive, nargs="+", default=[], help="beam counts to build for, besides 1")
+    sub.add_argument("--out", type=Path, metavar="DIR", help="default: the engine cache")
+    sub.add_argument("--overwrite", action="store_true", help="replace engines that are already in --out")
+
     sub = command("verify", "commands", "Check a bundle's files and replay its golden cases on this machine.")
     model(sub)
     runtime(sub)
@@ -122,6 +134,10 @@ def _parser() -> ArgumentParser:
     sub.add_argument("--image", type=Path, help="the frame to time (default: a synthetic 720 x 576 JPEG)")
     sub.add_argument("--tokens", type=_positive, default=40, help="tokens forced (default: 40)")
     sub.add_argument("--runs", type=_positive, default=10, help="timed runs of each (default: 10)")
+    sub.add_argument("--gpu-check", action="store_true", help="check and time every GPU path, offline; prints JSON")
+    sub.add_argument(
+        "--budget", type=float, default=1.45, help="seconds an image that --gpu-check allows (default: 1.45)"
+    )
     as_json(sub)
     runtime(sub)
     return parser

@@ -9,9 +9,9 @@ import msgspec
 import numpy as np
 
 from ..calibration.dataset import Sample, read_samples, select
-from ..calibration.plan import PLAN, Plan
-from ..engine.bundle import Bundle
-from ..engine.gate import GATE
+from ..calibration.plan import Plan
+from ..engine.bundle import CALIBRATION, GATE, Bundle
+from ..engine.gpu.engines import ENGINES, Engines
 from ..engine.result import NOTICE
 from ..training.augment import OTHER_SCOPES, augment
 from . import models
@@ -59,6 +59,31 @@ def calibrate(args: Namespace) -> int:
     return 0
 
 
+def build(args: Namespace) -> int:
+    require("export", "build")
+    from ..calibration.symmetric import write_symmetric_encoder
+    from ..export.engines import build_engines, choose_target
+
+    choose_target(args.gpu)  # a missing card or runtime is reported before the slow export
+    source = Bundle.open(models.resolve(args.model, "fp16"))
+    quantize = write_symmetric_encoder if args.precision == "int8" else None
+    built = build_engines(source, args.gpu, args.out, quantize=quantize, beams=args.beams, overwrite=args.overwrite)
+    engines, folder = built.engines, built.bundle.folder
+    print(
+        f"{'Already built' if built.cached else 'Built'}: {engines.precision} engines for {engines.target}, in {folder}"
+    )
+    _show({"precision read back": {stage: found for stage, found in engines.stages.items() if found != "none"}})
+    if built.verified:
+        print(f"They pass the golden cases on this card. Run them with --model {folder}")
+    else:
+        print(
+            "Built without that card, so they have not been run; the golden cases run when they are first loaded.\n"
+            "They are tensorrt-rtx engines, which tensorrt cannot load. On a T4 or an A100, tensorrt is the runtime "
+            "to use: install it there and run `lesioncap build` again."
+        )
+    return 0
+
+
 def verify(args: Namespace) -> int:
     captioner = models.load(args)
     cases, backend = captioner.verify(), captioner.backend
@@ -71,12 +96,15 @@ def info(args: Namespace) -> int:
     manifest = bundle.manifest
     preprocessing = msgspec.to_builtins(manifest.preprocessing) | {"histogram": bool(manifest.preprocessing.histogram)}
     summary = {
-        **{name: getattr(manifest, name) for name in ("name", "family", "format", "precision", "labels", "region_kind")},
+        **{
+            name: getattr(manifest, name) for name in ("name", "family", "format", "precision", "labels", "region_kind")
+        },
         "folder": str(bundle.folder),
         "megabytes": round(sum(bundle.path(name).stat().st_size for name in manifest.files) / 1e6, 1),
         "stages": list(manifest.stages),
         "gate": "fitted" if GATE in manifest.files else "colour and size only; `calibrate` fits one",
-        **(_plan_summary(Plan.read(bundle.path(PLAN))) if PLAN in manifest.files else {}),
+        **(_plan_summary(Plan.read(bundle.path(CALIBRATION))) if CALIBRATION in manifest.files else {}),
+        **({"engines": msgspec.to_builtins(Engines.read(bundle))} if ENGINES in manifest.files else {}),
         "preprocessing": preprocessing,
         "decoding": msgspec.to_builtins(manifest.decoding),
         "provenance": manifest.provenance,

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ..calibration.plan import PLAN
 from ..engine import Captioner
-from ..engine.bundle import Bundle
-from ..engine.gate import GATE
+from ..engine.bundle import CALIBRATION, GATE, Bundle
+from ..engine.devices import precision_for
+from ..engine.ort import default_threads
 from ..engine.store import DEFAULT_MODEL, EXPORTED_MODELS, cached_bundle, locate
 from ..training.phantom import draw_phantom
 from .extras import require
@@ -46,7 +46,17 @@ def resolve(model: str, precision: str = "int8") -> Path:
 
 
 def load(args: Namespace) -> Captioner:
-    return Captioner.load(resolve(args.model), args.device, args.threads)
+    if args.backend == "pytorch":
+        require("export", "The PyTorch back end")
+        import torch
+
+        from ..models.backend import torch_captioner, torch_device
+
+        torch.set_num_threads(args.threads or default_threads())
+        on_gpu = torch_device(args.device).type == "cuda"
+        return torch_captioner(resolve(args.model, "fp16" if on_gpu else "fp32"), args.device)
+    folder = resolve(args.model, precision_for(args.model, args.device, args.backend))
+    return Captioner.load(folder, args.device, args.threads, args.backend)
 
 
 def load_torch(model: str) -> tuple["Lux", "Header", list[Path]]:
@@ -55,10 +65,10 @@ def load_torch(model: str) -> tuple["Lux", "Header", list[Path]]:
 
     if model in EXPORTED_MODELS:
         folder = _WEIGHTS / model
-        return *load_checkpoint(folder / "checkpoint.safetensors"), [folder / GATE, folder / PLAN]
+        return *load_checkpoint(folder / "checkpoint.safetensors"), [folder / GATE, folder / CALIBRATION]
     if model == DEFAULT_MODEL or Path(model).is_dir():
         bundle = Bundle.open(locate(model))
-        return *load_bundle(bundle), [bundle.path(name) for name in (GATE, PLAN) if name in bundle.manifest.files]
+        return *load_bundle(bundle), bundle.calibration_files()
     return *load_checkpoint(Path(model)), []
 
 
@@ -67,4 +77,6 @@ def export(model: str, target: Path, fp16: bool = False, compact: bool = False, 
 
     network, header, carried = load_torch(model)
     frames = phantoms([0, 3])
-    return export_bundle(network, header, target, frames, fp16=fp16, compact=compact, carried=carried, overwrite=overwrite)
+    return export_bundle(
+        network, header, target, frames, fp16=fp16, compact=compact, carried=carried, overwrite=overwrite
+    )

@@ -11,8 +11,11 @@ from pathlib import Path
 
 import numpy as np
 import psutil
+from PIL import Image
 
 from ..engine import Captioner, InputError
+from ..engine.ort import onnxruntime
+from ..training.phantom import draw_phantom
 
 _WARM_UP = 2
 _SETTLE = 0.05  # seconds for the other runtime's idle threads to stop spinning
@@ -36,6 +39,13 @@ def interleave(contenders: dict[str, Callable[[], object]], runs: int) -> dict[s
             seconds[name].append(time.perf_counter() - started)
     timed = {name: 1000 * np.array(values[_WARM_UP:]) for name, values in seconds.items()}
     return {name: Timing(*(round(float(f(ms)), 2) for f in (np.median, np.min, np.max))) for name, ms in timed.items()}
+
+
+def synthetic_image(folder: Path) -> Path:
+    """A phantom saved as a PAL-size JPEG, as a capture card would."""
+    path = folder / "synthetic.jpg"
+    Image.fromarray(draw_phantom(0, 2).frame).resize((720, 576)).save(path, quality=92)
+    return path
 
 
 def caption_forced(captioner: Captioner, image: Path, tokens: int) -> None:
@@ -66,5 +76,6 @@ def machine() -> dict[str, str]:
     return {
         "cpu": names[0].partition(": ")[2] if names else platform.processor(),
         "python": platform.python_version(),
+        "onnxruntime": onnxruntime.__version__,
         **{name: version(name) for name in ("lesioncap", "torch")},
     }

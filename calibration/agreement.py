@@ -39,7 +39,9 @@ class Reference:
 
     def grades(self, tested: LuxPipeline, frames: int | None = None) -> Match:
         workspace = tested.workspace()
-        logits = [workspace.read("grade_logits", tested.encode([v], workspace, ("encoder",))) for v in self.views[:frames]]
+        logits = [
+            workspace.read("grade_logits", tested.encode([v], workspace, ("encoder",))) for v in self.views[:frames]
+        ]
         ours = log_softmax(np.concatenate(logits))
         theirs = log_softmax(np.stack([reading.grade_logits for reading in self.readings[:frames]]))
         return Match(float((ours.argmax(1) == theirs.argmax(1)).mean()), float(np.abs(ours - theirs).mean()))

@@ -10,16 +10,16 @@ import msgspec
 import numpy as np
 from tqdm import tqdm
 
-from ..engine.bundle import Bundle, new_bundle, seal
+from ..engine.bundle import CALIBRATION, GATE, Bundle, new_bundle, seal
 from ..engine.errors import InputError, ModelError
 from ..engine.frames import read_frame
-from ..engine.gate import GATE, refuse_view
+from ..engine.gate import refuse_view
 from ..engine.lux import LuxPipeline
 from ..engine.preprocess import prepare
 from .agreement import Match, Reference
 from .dataset import Sample
 from .gate import fit_gate
-from .plan import PLAN, Agreement, Plan
+from .plan import Agreement, Plan
 from .quantize import open_pipeline, parts, record_golden, write_int8
 from .ranges import measure_ranges
 
@@ -64,7 +64,7 @@ def calibrate(
 
         if keep_float:
             source.copy_files(folder)
-            plan.write(folder / PLAN)
+            plan.write(folder / CALIBRATION)
             manifest = source.manifest
         else:
             manifest = record_golden(write_int8(source, plan, folder)).manifest
@@ -76,7 +76,7 @@ def calibrate(
 def apply_plan(source: Bundle, target: Path, overwrite: bool = False) -> None:
     """The int8 form of a float bundle that was calibrated before."""
     with new_bundle(target, overwrite) as folder:
-        record_golden(write_int8(source, Plan.read(source.path(PLAN)), folder))
+        record_golden(write_int8(source, Plan.read(source.path(CALIBRATION)), folder))
 
 
 def _usable_files(source: Bundle, samples: Sequence[Sample], limit: int) -> list[Path]:

@@ -5,6 +5,7 @@ import re
 import numpy as np
 import onnx_ir as ir
 
+from ..engine.errors import ModelError
 from .graphs import CONTRIB, add_node, constant, replace
 from .plan import Plan
 
@@ -25,7 +26,7 @@ def quantize_backbone(graph: ir.Graph, plan: Plan) -> None:
         if backbone_part(node) in plan.float_parts:
             continue
         first = node.inputs[0] if node.inputs else None
-        if _is_convolution(node):
+        if is_convolution(node):
             editor.convolution(node)
         elif first is None or first not in editor.codes:
             continue
@@ -42,8 +43,18 @@ def quantize_backbone(graph: ir.Graph, plan: Plan) -> None:
         editor.quantize_output(fused.outputs[0], keep=node.op_type != "ReduceMax")
 
 
-def _is_convolution(node: ir.Node) -> bool:
+def is_convolution(node: ir.Node) -> bool:
     return node.op_type == "Conv" and ".convolution/" in (node.name or "")  # not CBAM's two-channel one
+
+
+def range_of(value: ir.Value, ranges: dict[str, tuple[float, float]]) -> tuple[float, float]:
+    """The measured range of a value, or of the one that it merely rearranges."""
+    node = value.producer()
+    if value.name in ranges:
+        return ranges[value.name]
+    if node is None or node.inputs[0] is None:
+        raise ModelError("The int8 ranges do not fit this bundle's encoder; calibrate it again.")
+    return range_of(node.inputs[0], ranges)
 
 
 class _Editor:
@@ -52,15 +63,8 @@ class _Editor:
         self.codes: dict[ir.Value, ir.Value] = {}  # a dequantized map, and the integers behind it
         self._pairs: dict[ir.Value, ir.Value] = {}
 
-    def range_of(self, value: ir.Value) -> tuple[float, float]:
-        node = value.producer()
-        if value.name in self.ranges:
-            return self.ranges[value.name]
-        assert node and node.inputs[0], f"{value.name} has no range"
-        return self.range_of(node.inputs[0])
-
     def parameters(self, value: ir.Value) -> tuple[np.ndarray, np.ndarray]:
-        low, high = self.range_of(value)
+        low, high = range_of(value, self.ranges)
         scale = (high - low) / 255
         return np.array(scale, np.float32), np.array(round(-low / scale), np.uint8)
 
@@ -97,7 +101,9 @@ class _Editor:
         for index, (integers, scales) in enumerate(arrays, 1):
             zeros = np.zeros(len(scales), integers.dtype)
             name = f"{node.name}:weight{index}"
-            node.replace_input_with(index, add_node(self.graph, "DequantizeLinear", name, integers, scales, zeros, axis=0))
+            node.replace_input_with(
+                index, add_node(self.graph, "DequantizeLinear", name, integers, scales, zeros, axis=0)
+            )
 
     def mean(self, node: ir.Node, source: ir.Value) -> None:
         """CBAM's means of a (batch, height, width, channels) map, which would otherwise be made float whole."""

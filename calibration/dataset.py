@@ -119,11 +119,15 @@ def _from_table(table: Path) -> list[Sample]:
 def _rows(table: Path, text: str) -> list[tuple[int, dict[str, str]]]:
     """The numbered rows below the header, which is the first row with a `file` column."""
     for delimiter in ",;\t|":
-        reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+        names = (cell.strip().strip('"').lower() for line in text.splitlines() for cell in line.split(delimiter))
+        if "file" not in names:
+            continue
+        # Strict, or one stray quote would swallow the rows below it.
+        reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
         try:
             lines = [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
         except csv.Error as error:
-            raise InputError(f"{table}, line {reader.line_num}: {error}.") from None
+            raise InputError(f"{table}, line {reader.line_num}: a quote is unclosed or misplaced ({error}).") from None
         lowered = [[cell.lower() for cell in cells] for _, cells in lines]
         start = next((index for index, cells in enumerate(lowered) if "file" in cells), None)
         if start is None:
@@ -133,7 +137,9 @@ def _rows(table: Path, text: str) -> list[tuple[int, dict[str, str]]]:
             raise InputError(f"{table} has two `{repeated[0]}` columns.")
         for (line, cells), lower in zip(lines[start + 1 :], lowered[start + 1 :], strict=True):
             if any(cells[len(header) :]):
-                raise InputError(f"{table}, line {line} has more cells than the header; quote text that holds `{delimiter}`.")
+                raise InputError(
+                    f"{table}, line {line} has more cells than the header; quote text that holds `{delimiter}`."
+                )
             if any(cells) and lower != header:
                 rows.append((line, {"file": ""} | dict(zip(header, cells, strict=False))))
         return rows

@@ -6,8 +6,6 @@ import msgspec
 
 from ..engine.settings import Settings
 
-PLAN = "calibration.json"
-
 
 class Agreement(Settings, frozen=True):
     """Shares on which int8 agrees with fp32."""

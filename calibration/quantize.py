@@ -7,12 +7,12 @@ import msgspec
 import onnx_ir as ir
 
 from ..engine import golden
-from ..engine.bundle import WEIGHTS, Bundle, seal
+from ..engine.bundle import CALIBRATION, WEIGHTS, Bundle, seal
 from ..engine.lux import LuxPipeline
 from ..engine.ort import OrtBackend
 from .convolutions import backbone_part, quantize_backbone
 from .graphs import save
-from .plan import PLAN, Plan
+from .plan import Plan
 from .products import product_part, quantize_products
 
 
@@ -31,7 +31,7 @@ def write_int8(source: Bundle, plan: Plan, folder: Path) -> Bundle:
         quantize_backbone(model.graph, plan)
         quantize_products(model.graph, plan)
         save(model, folder / stage.file)
-    plan.write(folder / PLAN)
+    plan.write(folder / CALIBRATION)
     return seal(folder, msgspec.structs.replace(source.manifest, precision="int8"))
 
 

@@ -26,12 +26,14 @@ def measure_ranges(bundle: Bundle, views: Iterable[View]) -> dict[str, tuple[flo
     for value in values:
         for op in ("ReduceMin", "ReduceMax"):
             extreme = add_node(graph, op, f"{value.name}:{op}", value, keepdims=0)
-            extreme.dtype = value.dtype
+            extreme.dtype = ir.DataType.FLOAT
             graph.outputs.append(extreme)
     with tempfile.TemporaryDirectory() as folder:
         save(model, Path(folder) / "ranges.onnx")
         session = open_session(Path(folder) / "ranges.onnx")
-        extremes = np.array([session.run(None, {"image": v.image[None], "field": v.field.reshape(1, -1)}) for v in views])
+        extremes = np.array(
+            [session.run(None, {"image": v.image[None], "field": v.field.reshape(1, -1)}) for v in views]
+        )
         del session
     lows = np.percentile(extremes[:, ::2], 100 - _PERCENTILE, axis=0).clip(max=0)
     highs = np.percentile(extremes[:, 1::2], _PERCENTILE, axis=0).clip(min=1e-6)

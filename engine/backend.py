@@ -15,6 +15,7 @@ class Backend(ABC):
 
     name: str
     device: str  # "cpu" or "cuda"
+    precision: str  # what really runs
     identity: str  # the runtime, its version and the hardware: what a passed golden check holds for
 
     @abstractmethod
@@ -36,6 +37,30 @@ class Backend(ABC):
     def bind(self, stage: str, inputs: dict[str, Buffer], outputs: dict[str, Buffer]) -> Run:
         """A function that runs the stage on these buffers."""
 
+    def upload(self, values: np.ndarray) -> Buffer:
+        buffer = self.allocate(values.shape, values.dtype.name)
+        self.write(buffer, values)
+        return buffer
+
+    def current_stream(self) -> int:
+        """The CUDA stream that a GPU back end queues its work on."""
+        raise NotImplementedError
+
     def fuse(self, run: Run) -> Run:
         """The same work, for calling many times. A GPU back end captures it as a CUDA graph."""
         return run
+
+
+def capture_on_second_call(run: Run, capture: Callable[[Run], Run]) -> Run:
+    """The first call runs as it is, so that libraries set themselves up. Capturing itself executes nothing."""
+    warm = False
+    replay: Run | None = None
+
+    def call() -> None:
+        nonlocal warm, replay
+        if warm and replay is None:
+            replay = capture(run)
+        (replay or run)()
+        warm = True
+
+    return call

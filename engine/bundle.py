@@ -18,6 +18,7 @@ from .settings import Settings
 
 FORMAT = 1
 MANIFEST, TOKENIZER, WEIGHTS = "manifest.json", "tokenizer.json", "weights.safetensors"
+GATE, CALIBRATION = "gate.safetensors", "calibration.json"
 
 FileName = Annotated[str, msgspec.Meta(pattern=r"^\w[\w.-]*$")]  # so that no entry leads out of the folder
 Precision = Literal["fp32", "fp16", "int8"]
@@ -53,9 +54,9 @@ class Manifest(Settings, frozen=True):
     preprocessing: Preprocessing
     decoding: Decoding
     stages: dict[FileName, StageSpec]
-    model: dict[str, Any]  # the network's configuration, which only `models` reads
+    model: dict[str, Any]  # the network's configuration
     provenance: dict[str, Any]
-    files: dict[FileName, str] = {}  # SHA-256
+    files: dict[FileName, str] = msgspec.field(default_factory=dict)  # SHA-256
 
 
 @dataclass(frozen=True)
@@ -93,6 +94,16 @@ class Bundle:
 
     def tokenizer(self) -> Tokenizer:
         return Tokenizer.from_buffer(self.path(TOKENIZER).read_bytes())
+
+    def calibration_files(self) -> list[Path]:
+        return [self.folder / name for name in (GATE, CALIBRATION) if name in self.manifest.files]
+
+    def require_float(self) -> None:
+        if self.manifest.precision == "int8":
+            raise ModelError(
+                f"{self.folder} is a CPU-only int8 bundle; use the float bundle that it was calibrated from, "
+                "which `calibrate --keep-float` gives the same gate and ranges."
+            )
 
     def copy_files(self, folder: Path, without: tuple[str, ...] = ()) -> None:
         for name in self.manifest.files.keys() - set(without):

@@ -11,11 +11,11 @@ from typing import Any, Self
 import numpy as np
 
 from .backend import Backend
-from .bundle import Bundle
-from .devices import open_backend
+from .bundle import GATE, Bundle
+from .devices import open_backend, precision_for
 from .errors import InputError
 from .frames import Source, read_frame, read_frames, source_name
-from .gate import GATE, Gate, refuse_descriptor, refuse_view
+from .gate import Gate, refuse_descriptor, refuse_view
 from .golden import verify, verify_once
 from .lux import MAX_BATCH, LuxPipeline
 from .preprocess import View, prepare
@@ -44,10 +44,17 @@ class Captioner:
         verify_once(bundle, self._pipeline)
 
     @classmethod
-    def load(cls, model: str | Path = DEFAULT_MODEL, device: str = "auto", threads: int | None = None) -> Self:
-        """`model` is a reference model's name or a bundle's folder. `threads` defaults to the usable cores."""
-        bundle = Bundle.open(locate(model))
-        return cls(bundle, open_backend(bundle, device, threads))
+    def load(
+        cls, model: str | Path = DEFAULT_MODEL, device: str = "auto", threads: int | None = None, backend: str = "auto"
+    ) -> Self:
+        """`model` is a reference model's name or a bundle's folder. `threads` defaults to the usable cores.
+
+        `device` is auto, cpu or cuda, and `backend` is auto, onnxruntime or tensorrt. Each result's
+        `model` says what was chosen.
+        """
+        return cls(
+            *open_backend(Bundle.open(locate(model, precision_for(model, device, backend))), device, backend, threads)
+        )
 
     def caption(
         self,
@@ -123,13 +130,13 @@ class Captioner:
             if job.view and not reason:
                 reading, network = next(readings), share
                 reason = refuse_descriptor(reading.descriptor, self._gate)
-                fields = {} if reason else self._pipeline.describe(job.view, reading) | {"field": job.view.box}
+                fields = {} if reason else self._pipeline.describe(job.view, reading) | {"field": list(job.view.box)}
             total = job.seconds + network + time.perf_counter() - started
             seconds = {"prepare": job.seconds, "network": network, "total": total}
             fields["timing_ms"] = {name: round(1000 * value, 2) for name, value in seconds.items()}
             fields["model"] = {
                 "name": manifest.name,
-                "precision": manifest.precision,
+                "precision": self.backend.precision,
                 "backend": self.backend.name,
                 "device": self.backend.device,
                 "beams": int(search.beams),

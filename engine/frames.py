@@ -4,14 +4,24 @@ import io
 import os
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any, Protocol
 
 import cv2
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from .errors import InputError
+from .gpu import require_cuda
 
-Source = str | os.PathLike[str] | bytes | Image.Image | np.ndarray
+
+class CudaArray(Protocol):
+    """A PyCUDA, CuPy or PyTorch array on a GPU."""
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]: ...
+
+
+Source = str | os.PathLike[str] | bytes | Image.Image | np.ndarray | CudaArray
 
 FORMATS = ("JPEG", "PNG", "BMP", "TIFF", "WEBP")
 SUFFIXES = frozenset({".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp"})
@@ -35,6 +45,8 @@ def image_files(folder: Path) -> list[Path]:
 
 def read_frames(source: Source, bgr: bool = False) -> Iterator[np.ndarray]:
     """Each frame of a source as uint8 (height, width, 3). `bgr` describes arrays only."""
+    if hasattr(source, "__cuda_array_interface__"):
+        source = _from_device(source.__cuda_array_interface__)
     if isinstance(source, np.ndarray):
         yield _from_array(source, bgr)
         return
@@ -73,6 +85,21 @@ def _check_size(width: int, height: int) -> None:
         raise InputError(f"A frame has 1 to {MAX_PIXELS:,} pixels, and this one is {width} x {height}.")
 
 
+def _check_shape(shape: tuple[int, ...]) -> None:
+    if len(shape) < 2 or shape[2:] not in ((), (1,), (3,), (4,)):
+        raise InputError(f"An array must be (height, width, 1, 3 or 4 channels), not {shape}.")
+    _check_size(shape[1], shape[0])
+
+
+def _from_device(interface: dict[str, Any]) -> np.ndarray:
+    """Preprocessing has one path, on the host, so a frame on the device is copied down."""
+    _check_shape(tuple(interface["shape"]))
+    require_cuda()
+    from .gpu.driver import download
+
+    return download(interface)
+
+
 def _from_image(image: Image.Image) -> np.ndarray:
     _check_size(*image.size)
     image = ImageOps.exif_transpose(image)
@@ -85,11 +112,8 @@ def _from_image(image: Image.Image) -> np.ndarray:
 
 
 def _from_array(array: np.ndarray, bgr: bool) -> np.ndarray:
-    if array.ndim == 2:
-        array = array[..., None]
-    if array.ndim != 3 or array.shape[2] not in (1, 3, 4):
-        raise InputError(f"An array must be (height, width, 1, 3 or 4 channels), not {array.shape}.")
-    _check_size(array.shape[1], array.shape[0])
+    _check_shape(array.shape)
+    array = np.atleast_3d(array)
     if array.dtype.kind == "u" and array.itemsize == 2:
         array = np.rint(array / np.float32(257)).astype(np.uint8)
     elif array.dtype.kind == "f" and array.min() >= 0 and array.max() <= 1:

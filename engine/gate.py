@@ -8,7 +8,6 @@ from safetensors.numpy import load, save
 
 from .preprocess import View
 
-GATE = "gate.safetensors"
 MIN_TISSUE = 0.08  # of the frame; a field on a wide recorder's screen is about 0.3
 MIN_SIDE = 64  # pixels across the field
 MIN_SHARPNESS = 1.0  # where no gate is fitted, this still refuses a plain colour

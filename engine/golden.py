@@ -62,13 +62,13 @@ def follow(pipeline: LuxPipeline, tokens: Sequence[int]) -> Iterator[np.ndarray]
         workspace.write("tokens", row, token)
 
 
-def verify(bundle: Bundle, pipeline: LuxPipeline, precision: str | None = None) -> int:
-    """Replays the cases and returns their number, or raises. `precision` is the back end's, if not the bundle's.
+def verify(bundle: Bundle, pipeline: LuxPipeline) -> int:
+    """Replays the cases and returns their number, or raises.
 
     Outputs are compared by value, so that a near-tie which falls the other way on another machine is no fault.
     """
     workspace, cases = pipeline.workspace(), read_cases(bundle)
-    vision, language = TOLERANCE[precision or bundle.manifest.precision]
+    vision, language = TOLERANCE[pipeline.backend.precision]
     for frame, case in cases:
         row = pipeline.encode([prepare(frame, bundle.manifest.preprocessing)], workspace, ("encoder",))
         logits, heat = workspace.read("grade_logits", row)[0], workspace.read("heat", row)[0]

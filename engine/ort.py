@@ -1,21 +1,22 @@
 """The ONNX Runtime back end on the CPU, and the one place that imports ONNX Runtime."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from .backend import Backend, Run
+from .backend import Backend, Buffer, Run
 from .bundle import Bundle
-from .errors import ModelError
+from .errors import DeviceError, ModelError
 from .machine import has_vnni, processor
 
 # ONNX Runtime reports to its makers unless this is set before it loads; its API's switch comes too late.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 import onnxruntime
+
+CUDA_PROVIDER = "CUDAExecutionProvider"
 
 
 def default_threads() -> int:
@@ -25,7 +26,11 @@ def default_threads() -> int:
 
 
 def open_session(
-    model: Path, threads: int | None = None, providers: Sequence[Any] = ("CPUExecutionProvider",)
+    model: Path,
+    threads: int | None = None,
+    provider: str = "CPUExecutionProvider",
+    settings: dict[str, str] | None = None,
+    sizes: dict[str, int] | None = None,
 ) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4  # errors are raised
@@ -34,10 +39,29 @@ def open_session(
     options.add_session_config_entry("session.force_spinning_stop", "1")
     # Without VNNI, u8 x s8 products saturate. This makes them u8 x u8, at 2.6 times the cost where VNNI exists.
     options.add_session_config_entry("session.x64quantprecision", "0" if has_vnni() else "1")
+    for name, size in (sizes or {}).items():
+        options.add_free_dimension_override_by_name(name, size)
     try:
-        return onnxruntime.InferenceSession(model, options, providers=list(providers), enable_fallback=False)
+        session = onnxruntime.InferenceSession(model, options, [provider], [settings or {}], enable_fallback=False)
     except Exception as error:  # its exceptions share no narrower base
         raise ModelError(f"ONNX Runtime cannot load {model}: {' '.join(str(error).split())}") from None
+    if provider not in session.get_providers():  # it would run on the CPU without a word
+        raise DeviceError("ONNX Runtime cannot load CUDA or cuDNN; install onnxruntime-gpu[cuda,cudnn].")
+    return session
+
+
+def bind_session(
+    session: onnxruntime.InferenceSession,
+    device: str,
+    inputs: dict[str, Buffer],
+    outputs: dict[str, Buffer],
+    address: Callable[[Buffer], int],
+) -> onnxruntime.IOBinding:
+    binding = session.io_binding()
+    for bind, buffers in ((binding.bind_input, inputs), (binding.bind_output, outputs)):
+        for name, buffer in buffers.items():
+            bind(name, device, 0, buffer.dtype, buffer.shape, address(buffer))
+    return binding
 
 
 class OrtBackend(Backend):
@@ -45,7 +69,7 @@ class OrtBackend(Backend):
 
     def __init__(self, bundle: Bundle, threads: int | None = None) -> None:
         self.identity = f"onnxruntime {onnxruntime.__version__} {processor()}"
-        stages = bundle.manifest.stages
+        self.precision, stages = bundle.manifest.precision, bundle.manifest.stages
         self.sessions = {name: open_session(bundle.path(stage.file), threads) for name, stage in stages.items()}
 
     def allocate(self, shape: tuple[int, ...], dtype: str) -> np.ndarray:
@@ -57,12 +81,10 @@ class OrtBackend(Backend):
     def read(self, buffer: np.ndarray) -> np.ndarray:
         return buffer.copy()
 
-    copy = write
+    def copy(self, target: np.ndarray, source: np.ndarray) -> None:
+        target[...] = source
 
     def bind(self, stage: str, inputs: dict[str, np.ndarray], outputs: dict[str, np.ndarray]) -> Run:
         session = self.sessions[stage]
-        binding = session.io_binding()
-        for bind, buffers in ((binding.bind_input, inputs), (binding.bind_output, outputs)):
-            for name, buffer in buffers.items():
-                bind(name, "cpu", 0, buffer.dtype, buffer.shape, buffer.ctypes.data)
+        binding = bind_session(session, "cpu", inputs, outputs, lambda buffer: buffer.ctypes.data)
         return lambda: session.run_with_iobinding(binding)

@@ -9,7 +9,7 @@ from .result import Region
 _ZOOM = 8  # contours are traced this much finer than the grid
 
 
-def outline(cells: np.ndarray, field: Box) -> tuple[Box, list[list[list[int]]]]:
+def outline(cells: np.ndarray, field: Box) -> tuple[list[int], list[list[list[int]]]]:
     """The box and the rounded contours of a region, given as a boolean grid over the field."""
     fine = cv2.resize(cells.astype(np.float32), None, fx=_ZOOM, fy=_ZOOM) > 0.45  # so that corners touch
     contours, _ = cv2.findContours(fine.view(np.uint8), cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE)
@@ -17,8 +17,7 @@ def outline(cells: np.ndarray, field: Box) -> tuple[Box, list[list[list[int]]]]:
     scale = (np.array(field[2:]) - origin - 1) / (len(fine) - 1)
     polygons = [(cv2.approxPolyDP(c, 0.7, True)[:, 0] * scale + origin).round().astype(int) for c in contours]
     points = np.concatenate(polygons)
-    (left, top), (right, bottom) = points.min(0).tolist(), (points.max(0) + 1).tolist()
-    return (left, top, right, bottom), [polygon.tolist() for polygon in polygons]
+    return [*points.min(0).tolist(), *(points.max(0) + 1).tolist()], [polygon.tolist() for polygon in polygons]
 
 
 def fill(regions: list[Region], shape: tuple[int, ...]) -> np.ndarray:

@@ -7,8 +7,6 @@ from typing import Any, Literal
 import msgspec
 import numpy as np
 
-from .preprocess import Box
-
 NOTICE = "Research demonstration, not a medical device."
 
 
@@ -21,7 +19,7 @@ class Grade:
 @dataclass(frozen=True)
 class Region:
     kind: Literal["evidence", "lesion"]
-    box: Box
+    box: list[int]  # left, top, right, bottom; the last two exclusive
     polygons: list[list[list[int]]]  # contours, filled by the even-odd rule
     position: str  # where its centroid lies, in thirds of the field
     weight: float  # its share of the regions' heat
@@ -45,7 +43,7 @@ class Result:
     regions: list[Region] = dataclasses.field(default_factory=list)  # heaviest first
     tokens: list[Token] = dataclasses.field(default_factory=list)
     token_ids: list[int] = dataclasses.field(default_factory=list)  # the decoder's own, before formatting
-    field: Box | None = None  # the part of the frame that was judged
+    field: list[int] | None = None  # the box of the frame that was judged
     timing_ms: dict[str, float] = dataclasses.field(default_factory=dict, compare=False)
     model: dict[str, Any] = dataclasses.field(default_factory=dict)
     # The Grad-CAM map over `field`, from 0 to 1.
@@ -53,6 +51,4 @@ class Result:
 
     def to_dict(self) -> dict[str, Any]:
         """The `--json` record: every field but the heat map."""
-        record = {name: value for name, value in vars(self).items() if name != "heat"}
-        source = record.pop("source")  # a file's name need not be valid Unicode
-        return {"source": source, **msgspec.json.decode(msgspec.json.encode(record))}
+        return msgspec.to_builtins({name: value for name, value in vars(self).items() if name != "heat"})

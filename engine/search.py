@@ -144,7 +144,8 @@ class _Beams:
         flat = scores.ravel()
         best = np.argpartition(flat, -2 * self.search.beams)[-2 * self.search.beams :]
         best = best[np.lexsort((best, -flat[best]))]
-        return [(float(flat[index]), *divmod(int(index), scores.shape[1])) for index in best]
+        lanes, tokens = np.divmod(best, scores.shape[1])
+        return list(zip(flat[best].tolist(), lanes.tolist(), tokens.tolist(), strict=True))
 
 
 def log_softmax(logits: np.ndarray) -> np.ndarray:

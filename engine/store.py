@@ -22,7 +22,8 @@ def locate(model: str | Path, precision: str = "int8") -> Path:
     if model in EXPORTED_MODELS:
         folder = cached_bundle(str(model), precision)
         if not folder.is_dir():
-            raise ModelError(f"{model} is not in the cache yet; run `lesioncap verify {model}` once to put it there.")
+            command = f"lesioncap verify {model} --device {'cpu' if precision == 'int8' else 'cuda'}"
+            raise ModelError(f"{model} is not in the cache yet; run `{command}` once to put it there.")
         return folder
     if Path(model).is_file():
         raise ModelError(f"{model} is a file, not a bundle; `lesioncap export` makes a bundle of a checkpoint.")

@@ -17,7 +17,9 @@ from torch import Tensor, nn
 
 from ..models.stages import Stage
 
-OPSET = 24  # the first with TensorScatter, the in-place cache update
+# 24 is the first opset with TensorScatter, the in-place cache update. The other stages stay at 21,
+# since ONNX Runtime 1.32 has no CUDA kernel for a later MaxPool and would pool on the CPU.
+_OPSET, _CACHE_OPSET = 21, 24
 _EXAMPLE_SIZES = {"batch": 2, "beams": 3, "slots": 7}  # above 1, or the tracer would fix them
 _STORED = {"F32": ir.DataType.FLOAT, "F16": ir.DataType.FLOAT16}
 
@@ -35,7 +37,9 @@ def export_stage(model: nn.Module, stage: Stage, weights: Path) -> None:
     """Writes the stage's file beside `weights`, which holds the model's state."""
     specs = stage.spec.inputs.values()
     examples = tuple(
-        torch.zeros([_EXAMPLE_SIZES[n] if isinstance(n, str) else n for n in spec.shape], dtype=getattr(torch, spec.dtype))
+        torch.zeros(
+            [_EXAMPLE_SIZES[n] if isinstance(n, str) else n for n in spec.shape], dtype=getattr(torch, spec.dtype)
+        )
         for spec in specs
     )
     axes = tuple({axis: name for axis, name in enumerate(spec.shape) if isinstance(name, str)} for spec in specs)
@@ -46,7 +50,7 @@ def export_stage(model: nn.Module, stage: Stage, weights: Path) -> None:
             input_names=list(stage.spec.inputs),
             output_names=list(stage.spec.outputs),
             dynamic_shapes=(axes,),
-            opset_version=OPSET,
+            opset_version=_CACHE_OPSET if stage.spec.in_place else _OPSET,
             optimize=False,
             verbose=False,
         )
@@ -56,7 +60,11 @@ def export_stage(model: nn.Module, stage: Stage, weights: Path) -> None:
         onnxscript.optimizer.optimize_ir(graph, should_fold=lambda node: False if _reads_weight(node) else None)
     _name_by_module(graph.graph)
     ClearMetadataAndDocStringPass()(graph)  # it holds stack traces, with this machine's paths
-    for value in [*graph.graph.inputs, *graph.graph.initializers.values(), *(v for n in graph.graph for v in n.outputs)]:
+    for value in [
+        *graph.graph.inputs,
+        *graph.graph.initializers.values(),
+        *(v for n in graph.graph for v in n.outputs),
+    ]:
         value.metadata_props.clear()
     _link_weights(graph.graph, weights)
     ir.save(graph, weights.parent / stage.spec.file)

@@ -25,7 +25,7 @@ class Header(Settings, frozen=True):
     name: str
     model: LuxConfig
     region_kind: Literal["evidence", "lesion"] = "evidence"
-    provenance: dict[str, Any] = {}
+    provenance: dict[str, Any] = msgspec.field(default_factory=dict)
     tokenizer: str | None = None  # None is the pretrained decoder's own
     format: int = FORMAT
 
@@ -76,9 +76,10 @@ def load_checkpoint(path: Path) -> tuple[Lux, Header]:
 def load_bundle(bundle: Bundle) -> tuple[Lux, Header]:
     """The PyTorch model behind a float bundle. Its stages and this model read the same weights file."""
     manifest = bundle.manifest
-    if manifest.precision == "int8":
-        raise ModelError(f"{bundle.folder} is a CPU-only int8 bundle; use the float bundle that it was made from.")
-    header = Header(manifest.name, msgspec.convert(manifest.model, LuxConfig), manifest.region_kind, manifest.provenance)
+    bundle.require_float()
+    header = Header(
+        manifest.name, msgspec.convert(manifest.model, LuxConfig), manifest.region_kind, manifest.provenance
+    )
     model = Lux(header.model, bundle.tokenizer()).finalize()
     if manifest.precision == "fp16":
         model.to_fp16()

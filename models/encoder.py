@@ -54,8 +54,10 @@ class Encoder(nn.Module):
             if rank
             else nn.Linear(channels, width, bias=False)
         )
-        self.register_buffer("pixel_mean", 255 * torch.tensor(IMAGENET_MEAN), persistent=False)
-        self.register_buffer("pixel_gain", 1 / (255 * torch.tensor(IMAGENET_STD)), persistent=False)
+        # Tiled to a row of pixels: broadcasting along an axis of 3 is ten times slower.
+        mean, std = (255 * torch.tensor(x).repeat(config.preprocessing.size) for x in (IMAGENET_MEAN, IMAGENET_STD))
+        self.register_buffer("pixel_mean", mean, persistent=False)
+        self.register_buffer("pixel_gain", 1 / std, persistent=False)
         # Training sets these from the data, so that the three scales weigh alike.
         self.register_buffer("centre", torch.zeros(channels))
         self.register_buffer("gain", torch.ones(channels))
@@ -78,7 +80,8 @@ class Encoder(nn.Module):
     def features(self, image: Tensor) -> Tensor:
         """The three scales, pooled to the grid, joined and standardised: (batch, cells, channels)."""
         dtype = self.head.score.weight.dtype
-        x = ((image.float() - self.pixel_mean) * self.pixel_gain).to(dtype).permute(0, 3, 1, 2)
+        rows = (image.float().flatten(2) - self.pixel_mean) * self.pixel_gain
+        x = rows.to(dtype).unflatten(2, (-1, 3)).permute(0, 3, 1, 2)
         maps = [m if m.shape[2] == self.grid else F.avg_pool2d(m, m.shape[2] // self.grid) for m in self.backbone(x)]
         cells = torch.cat([m.permute(0, 2, 3, 1) for m in maps], 3).flatten(1, 2)
         return ((cells - self.centre) * self.gain).to(dtype)

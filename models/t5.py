@@ -116,7 +116,8 @@ class Decoder(nn.Module):
     def bias(self, age: Tensor) -> Tensor:
         """How far each key lies behind each query, (batch, n, keys), to a causal bias (batch, heads, n, keys)."""
         table = self.position_bias(self.buckets).float()
-        bias = F.embedding(age.clamp(0, len(table) - 1), table).permute(0, 3, 1, 2)
+        # Clamped as floats, since ONNX Runtime would send an int32 clamp to the CPU.
+        bias = F.embedding(age.float().clamp(0, len(table) - 1).long(), table).permute(0, 3, 1, 2)
         return bias + (age < 0)[:, None] * HIDDEN
 
     def shrink_residual(self, factor: float) -> None:

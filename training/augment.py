@@ -70,7 +70,7 @@ def _move(
 
 
 def _relight(frame: np.ndarray, settings: Augmentation, rng: np.random.Generator) -> np.ndarray:
-    image = frame.astype(np.float32)
+    image: np.ndarray = frame.astype(np.float32)
     lit = (cv2.cvtColor(frame, cv2.COLOR_RGB2GRAY) > 12)[..., None]  # a border stays black
     if rng.random() < settings.jitter:
         mean = image.mean()

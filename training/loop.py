@@ -13,11 +13,11 @@ from tqdm import tqdm
 
 from ..calibration.dataset import Sample, read_samples
 from ..calibration.metrics import kappa
-from ..engine.errors import DeviceError, InputError
+from ..engine.errors import InputError
 from ..engine.frames import read_frame
 from ..engine.machine import fingerprint
 from ..engine.preprocess import lab_histogram, prepare
-from ..models.backend import torch_pipeline
+from ..models.backend import torch_device, torch_pipeline
 from ..models.checkpoint import Header, read_tensors, save_checkpoint, write_tensors
 from ..models.config import LuxConfig
 from ..models.encoder import field_share
@@ -38,7 +38,7 @@ class Progress(msgspec.Struct):
     """How far a run has come, stored with its tensors after every epoch."""
 
     run: str  # a digest of the recipe and the data
-    epochs: dict[str, int] = {}
+    epochs: dict[str, int] = msgspec.field(default_factory=dict)
     pseudo_captions: dict[int, str] | None = None
 
 
@@ -46,7 +46,7 @@ def train(recipe: Recipe, data: Path, out: Path, device: str = "auto", overwrite
     """Writes the checkpoint and returns its provenance. An interrupted run goes on from its last whole epoch."""
     if out.is_dir() or (out.exists() and not overwrite):
         raise InputError(f"{out} exists; choose another --out, or add --overwrite to replace a checkpoint.")
-    trainer = Trainer(recipe, read_samples(data), out.with_name(f"{out.name}.resume"), _device(device))
+    trainer = Trainer(recipe, read_samples(data), out.with_name(f"{out.name}.resume"), torch_device(device))
     trainer.start()
     for name in PHASES:
         trainer.run_phase(name)
@@ -102,7 +102,9 @@ class Trainer:
         for index in range(self.progress.epochs.get(name, 0), phase.epochs):
             seed, title = (self.recipe.seed, PHASES.index(name), index), f"{name} {index + 1}/{phase.epochs}"
             torch.manual_seed(int(np.random.default_rng(seed).integers(2**31)))
-            batches = Epoch(samples, self.model.config, self.recipe.augmentation, seed).batches(phase.batch, self.device)
+            batches = Epoch(samples, self.model.config, self.recipe.augmentation, seed).batches(
+                phase.batch, self.device
+            )
             bar = tqdm(batches, title, steps, unit="batch", disable=None, leave=False)
             loss = run.epoch(index, bar, self.objective.grading if name == "grade" else captioning)
             self.progress.epochs[name] = index + 1
@@ -116,7 +118,9 @@ class Trainer:
         graded = [sample for sample in self.validation if sample.target(labels).max() == 1]
         if not graded:
             return None
-        predicted = self._map(graded, lambda b: self.model.encoder(b.image, b.field).grade_logits).argmax(1).cpu().numpy()
+        predicted = (
+            self._map(graded, lambda b: self.model.encoder(b.image, b.field).grade_logits).argmax(1).cpu().numpy()
+        )
         score = kappa(np.array([sample.target(labels).argmax() for sample in graded]), predicted, len(labels))
         return None if math.isnan(score) else round(score, 4)
 
@@ -173,9 +177,3 @@ class Trainer:
 
 def _spread(samples: Sequence[Sample]) -> Sequence[Sample]:
     return samples[:: math.ceil(len(samples) / _STATISTICS_FRAMES)]
-
-
-def _device(name: str) -> torch.device:
-    if name == "cuda" and not torch.cuda.is_available():
-        raise DeviceError("PyTorch finds no usable CUDA device; install its CUDA build, or use --device cpu.")
-    return torch.device("cuda" if name != "cpu" and torch.cuda.is_available() else "cpu")

@@ -1,0 +1,184 @@
+"""Checks and times every installed GPU back end, offline, on a paper-size model with seeded random weights."""
+
+import copy
+import tempfile
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+import torch
+from tqdm import tqdm
+
+from ..engine import Captioner, ModelError
+from ..engine.backend import Backend, Run
+from ..engine.bundle import Bundle
+from ..engine.devices import has_ort_cuda
+from ..engine.gpu.engines import installed_runtimes
+from ..engine.gpu.fused import FusedGraph
+from ..engine.lux import LuxPipeline
+from ..engine.preprocess import prepare
+from ..engine.search import Search
+from ..export.bundle import check_stages, export_bundle
+from ..export.engines import build_engines
+from ..kernels.graph import GraphKernels
+from ..models.backend import TorchBackend, TorchCudaBackend, torch_pipeline
+from ..models.checkpoint import Header
+from ..models.config import DecoderConfig, LuxConfig
+from ..models.lux import Lux
+from ..training.captions import all_templates, make_tokenizer
+from ..training.phantom import draw_phantom
+from .kernel_parity import Arrays, check_kernels
+from .latency import caption_forced, interleave, machine, synthetic_image
+
+TOKENS, _RUNS, _GRAPH_REPEATS = 40, 5, 100
+Opener = Callable[[], Captioner]
+Report = dict[str, Any]
+
+
+class CompiledBackend(TorchBackend):
+    """The `torch.compile` peer, with its own CUDA graphs."""
+
+    def __init__(self, model: Lux) -> None:
+        super().__init__(model)
+        compiled = partial(torch.compile, mode="reduce-overhead", dynamic=False)
+        self.stages = {name: replace(stage, run=compiled(stage.run)) for name, stage in self.stages.items()}
+
+    def bind(self, stage: str, inputs: dict[str, torch.Tensor], outputs: dict[str, torch.Tensor]) -> Run:
+        for buffer in inputs.values():  # or it would copy the caches, and not capture a step that writes them
+            torch._dynamo.mark_static_address(buffer)
+        return super().bind(stage, inputs, outputs)
+
+
+def gpu_check(budget: float) -> Report:
+    from ..engine.gpu.driver import card
+
+    started, config, gpu = time.perf_counter(), LuxConfig(), card()
+    with tempfile.TemporaryDirectory(prefix="lesioncap-") as scratch:
+        model, bundle = random_bundle(config, Path(scratch) / "bundle")
+        backends, peers, skipped = _installed(model, bundle, Path(scratch) / "engines")
+        lux = check_family(model, bundle, backends, peers, budget)
+    return {
+        "passed": lux["passed"],
+        "budget_s": budget,
+        "families": {"lux": lux},
+        "skipped": skipped,
+        "machine": machine() | {"gpu": gpu.name, "capability": gpu.capability},
+        "seconds": round(time.perf_counter() - started),
+    }
+
+
+def random_bundle(config: LuxConfig, folder: Path) -> tuple[Lux, Bundle]:
+    torch.manual_seed(0)
+    model = Lux(config, make_tokenizer(DecoderConfig(pretrained=None), all_templates(config.labels) * 5)).finalize()
+    return model, export_bundle(model, Header("lux-random", config), folder, [draw_phantom(0, 3).frame], fp16=True)
+
+
+def _installed(
+    model: Lux, bundle: Bundle, engines: Path
+) -> tuple[dict[str, Opener], dict[str, Opener], dict[str, str]]:
+    """Our back ends, the peers, and why the rest are left out."""
+    backends: dict[str, Opener] = {}
+    peers: dict[str, Opener] = {}
+    skipped = {}
+    if installed_runtimes():  # a lower effort than `build`'s, to keep the check short
+        backends["tensorrt"] = lambda: Captioner.load(
+            build_engines(bundle, out=engines, effort=1).bundle.folder, "cuda"
+        )
+    else:
+        skipped["tensorrt"] = "neither tensorrt nor tensorrt-rtx is installed"
+    if has_ort_cuda():
+        backends["onnxruntime"] = partial(Captioner.load, bundle.folder, "cuda", backend="onnxruntime")
+    else:
+        skipped["onnxruntime"] = "onnxruntime-gpu is not installed"
+    if torch.cuda.is_available():
+        backends["pytorch"] = lambda: Captioner(bundle, TorchCudaBackend(copy.deepcopy(model), bundle))
+        peers["eager"] = lambda: Captioner(bundle, TorchBackend(model.cuda()))
+        peers["torch.compile"] = lambda: Captioner(bundle, CompiledBackend(model.cuda()))
+    else:
+        skipped |= dict.fromkeys(("pytorch", "eager", "torch.compile"), "this PyTorch has no CUDA")
+    return backends, peers, skipped
+
+
+def check_family(
+    model: Lux, bundle: Bundle, backends: dict[str, Opener], peers: dict[str, Opener], budget: float
+) -> Report:
+    """A family passes if every back end that is installed is right, and the fastest is within the budget."""
+    report: dict[str, Report] = {name: {} for name in (*backends, *peers)}
+    working: dict[str, Captioner] = {}
+    for name, opener in tqdm((backends | peers).items(), "gpu-check", disable=None, leave=False):
+        try:
+            captioner = opener()
+            report[name]["golden_cases"] = captioner.verify()
+            if name in backends:
+                report[name] |= _check_backend(captioner, model)
+            report[name]["graph_stage_us"] = _time_graph_stage(captioner)
+            working[name] = captioner
+        except Exception as error:  # whatever a GPU library raises is this check's finding
+            report[name]["error"] = f"{type(error).__name__}: {error}"
+    image = synthetic_image(bundle.folder.parent)
+    for name, timing in interleave(
+        {n: partial(caption_forced, c, image, TOKENS) for n, c in working.items()}, _RUNS
+    ).items():
+        report[name] |= msgspec.to_builtins(timing)
+    ours = [name for name in backends if name in working]
+    for name in ours:
+        speed = report[name]["median_ms"]
+        report[name]["speedup_over"] = {p: round(report[p]["median_ms"] / speed, 2) for p in peers if p in working}
+    best = min((report[name]["median_ms"] for name in ours), default=None)
+    within = best is not None and best <= 1000 * budget
+    summary = {"passed": within and len(ours) == len(backends), "within_budget": within, "best_ms": best}
+    return summary | {"precision": "fp16", "tokens": TOKENS, "backends": report}
+
+
+def _check_backend(captioner: Captioner, model: Lux) -> Report:
+    manifest, backend, config = captioner.bundle.manifest, captioner.backend, model.config
+    found: Report = {}
+    if backend.device == "cuda":
+        shape = (config.graph, config.preprocessing.grid, config.decoder.width)
+        errors = {p: check_kernels(partial(_launch, backend), *shape, p == "fp16") for p in ("fp16", "fp32")}
+        found["kernel_parity_error"] = errors
+    pipeline = LuxPipeline(manifest, model.tokenizer, backend)
+    frames = [draw_phantom(seed, 3).frame for seed in (1, 2)]
+    check_a_b_a(pipeline, *frames)  # first, so that the stages compared next are the captured ones
+    check_stages(pipeline, torch_pipeline(model, Header(manifest.name, config)), frames[0])
+    return found | {"a_b_a": "passed", "stage_parity": "passed"}
+
+
+def check_a_b_a(pipeline: LuxPipeline, first: np.ndarray, second: np.ndarray) -> None:
+    """A captured graph that kept a stale address or value gives B for the third frame, or A for the second."""
+    outputs = []
+    for frame in (second, second, first, second, first):  # capture happens during the first two
+        (reading,) = pipeline.read([prepare(frame, pipeline.manifest.preprocessing)], Search(12, 12))
+        outputs.append(np.concatenate([reading.heat, pipeline.workspace().read("logits", range(1)).ravel()]))
+    a, b, again = outputs[2:]
+    cells = len(reading.heat)
+    if not np.array_equal(a, again) or np.array_equal(a[:cells], b[:cells]) or np.array_equal(a[cells:], b[cells:]):
+        raise ModelError("Frames A, B, A did not give A's result twice and B's once.")
+
+
+def _launch(backend: Backend, kernels: GraphKernels, weights: Mapping[str, np.ndarray], tensors: Arrays) -> None:
+    buffers = {name: backend.upload(values) for name, values in tensors.items()}
+    fused = FusedGraph(backend, kernels, weights)
+    run = fused.bind(buffers)
+    for _ in range(2):  # the second run shows that the first left its counters ready
+        run()
+    for name, buffer in buffers.items():
+        tensors[name][...] = backend.read(buffer)
+
+
+def _time_graph_stage(captioner: Captioner) -> float:
+    pipeline = LuxPipeline(captioner.bundle.manifest, captioner.bundle.tokenizer(), captioner.backend)
+    workspace = pipeline.workspace()
+    row = pipeline.encode([prepare(draw_phantom(1, 3).frame, pipeline.manifest.preprocessing)], workspace)
+
+    def repeat() -> None:
+        for _ in range(_GRAPH_REPEATS):
+            workspace.run(("graph",), row)
+        workspace.read("mass", row)
+
+    return round(1000 * interleave({"graph": repeat}, 3)["graph"].median_ms / _GRAPH_REPEATS, 1)

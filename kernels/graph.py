@@ -1,0 +1,69 @@
+"""What the graph kernels are compiled with, and what they are launched on."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import numpy as np
+
+SOURCE = Path(__file__).with_name("graph.cu")
+THREADS, TILE = 256, 32
+# Each tensor that the kernels read, and its name in the model's state.
+WEIGHTS = {
+    "first": "graph.first.weight",
+    "second": "graph.second.weight",
+    "importance": "graph.importance",
+    "zone_code": "graph.zone_code",
+    "rank_code": "graph.rank_code",
+}
+
+
+@dataclass(frozen=True)
+class Launch:
+    kernel: str
+    blocks: int  # for each frame
+    arguments: tuple[str, ...]  # all are pointers
+
+
+@dataclass(frozen=True)
+class GraphKernels:
+    grid: int
+    nodes: int
+    width: int
+    hidden: int
+    half: bool
+    threshold: float
+    sigma: float
+    spatial_weight: float
+    cosine_weight: float
+
+    @property
+    def supported(self) -> bool:
+        """A block has a thread for each cell and each output, and stages the nodes in 48 KB of shared memory."""
+        return self.grid**2 <= THREADS and self.nodes <= THREADS // TILE and max(self.width, self.hidden) <= 1024
+
+    def macros(self) -> list[str]:
+        values = {name.upper(): f"{v!r}f" if isinstance(v, float) else int(v) for name, v in asdict(self).items()}
+        return [f"{name}=({value})" for name, value in values.items()]
+
+    def weights(self, state: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """Matrices as (inputs, outputs), so that neighbouring threads read neighbouring weights."""
+        real = np.float16 if self.half else np.float32
+        return {
+            name: np.ascontiguousarray(state[key].T, real) if key.endswith(".weight") else state[key].astype(np.float32)
+            for name, key in WEIGHTS.items()
+        }
+
+    def scratch(self, frames: int) -> dict[str, tuple[int, ...]]:
+        """The shapes of the 4-byte buffers between the launches. They must start as zeros."""
+        rows = {"x": self.width, "centroids": 2, "edges": self.nodes, "hidden": self.hidden, "z": self.width}
+        return {name: (frames, size * self.nodes) for name, size in rows.items()} | {"arrived": (frames,)}
+
+    def launches(self) -> list[Launch]:
+        wide, narrow = -(-self.width // TILE), -(-self.hidden // TILE)
+        finishing = ("mass", "zone", "importance", "zone_code", "rank_code", "nodes")
+        return [
+            Launch("pool_regions", wide, ("visual", "heat", "x", "centroids", "mass", "owner", "zone")),
+            Launch("first_layer", narrow, ("x", "centroids", "mass", "first", "edges", "hidden")),
+            Launch("second_layer", wide, ("hidden", "edges", "second", "z", "arrived", *finishing)),
+        ]
