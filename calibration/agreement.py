@@ -8,13 +8,15 @@ import numpy as np
 from ..engine.golden import follow
 from ..engine.lux import MAX_BATCH, LuxPipeline, Reading
 from ..engine.preprocess import View
-from ..engine.search import Search, log_softmax
+from ..engine.search import Search
 
 
 @dataclass(frozen=True)
 class Match:
     share: float  # of decisions that are the same
-    error: float  # the mean change in log-probability, which ranks causes where the share is too coarse
+    error: float  # ranks causes where the share is too coarse
+    expected: float = 1.0  # the share if each frame's error met each frame's margin: it owes less to luck
+    offsets: tuple[float, ...] = ()  # added to the tested logits first
 
 
 def read_all(pipeline: LuxPipeline, views: Sequence[View]) -> list[Reading]:
@@ -42,9 +44,13 @@ class Reference:
         logits = [
             workspace.read("grade_logits", tested.encode([v], workspace, ("encoder",))) for v in self.views[:frames]
         ]
-        ours = log_softmax(np.concatenate(logits))
-        theirs = log_softmax(np.stack([reading.grade_logits for reading in self.readings[:frames]]))
-        return Match(float((ours.argmax(1) == theirs.argmax(1)).mean()), float(np.abs(ours - theirs).mean()))
+        theirs = np.stack([reading.grade_logits for reading in self.readings[:frames]])
+        errors = np.concatenate(logits) - theirs
+        errors -= errors.mean(1, keepdims=True)
+        offsets = -np.median(errors, 0)
+        errors += offsets
+        kept = (theirs[:, None] + errors).argmax(2) == theirs.argmax(1)[:, None]
+        return Match(float(kept.diagonal().mean()), float(np.abs(errors).mean()), float(kept.mean()), tuple(offsets.tolist()))
 
     def tokens(self, tested: LuxPipeline, frames: int | None = None) -> Match:
         """Next-token choices, given the reference's tokens and stage inputs. The forced prefix is no choice."""

@@ -1,6 +1,5 @@
 """Fits a bundle's gate and int8 ranges, and holds int8 to fp32's answers."""
 
-import shutil
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -21,12 +20,12 @@ from .dataset import Sample
 from .gate import fit_gate
 from .plan import Agreement, Plan
 from .quantize import open_pipeline, parts, record_golden, write_int8
-from .ranges import measure_ranges
+from .ranges import measure_plan
 
 MIN_GRADE_AGREEMENT, MIN_TOKEN_AGREEMENT = 0.97, 0.99
 MIN_FRAMES = 20
 DEFAULT_FRAMES = 400
-_RANGE_FRAMES, _CHECK_FRAMES, _PROBE_FRAMES = 64, 150, 8
+_RANGE_FRAMES, _CHECK_FRAMES, _PROBE_FRAMES = 48, 150, 10
 Measure = Callable[[LuxPipeline, int | None], Match]
 
 
@@ -57,7 +56,7 @@ def calibrate(
         # The frames that set the ranges are not those that judge them.
         split = min(_RANGE_FRAMES, len(files) // 3)
         views = [prepare(read_frame(file), source.manifest.preprocessing) for file in files[: split + _CHECK_FRAMES]]
-        plan = Plan(measure_ranges(source, _progress(views[:split], "ranges")))
+        plan = measure_plan(source, _progress(views[:split], "ranges"))
         reference = Reference(pipeline, views[split:])
         del pipeline
         plan = _settle(source, plan, reference)
@@ -92,26 +91,27 @@ def _usable_files(source: Bundle, samples: Sequence[Sample], limit: int) -> list
 
 
 def _settle(source: Bundle, plan: Plan, reference: Reference) -> Plan:
-    plan, grade = _hold(source, plan, ("encoder",), reference.grades, MIN_GRADE_AGREEMENT, "grades")
-    plan, token = _hold(source, plan, ("memory", "step"), reference.tokens, MIN_TOKEN_AGREEMENT, "next tokens")
-    with _trial(source, plan) as tested:
-        shares = (round(share, 4) for share in (grade, token, reference.captions(tested)))
+    plan, grades = _hold(source, plan, ("encoder",), reference.grades, MIN_GRADE_AGREEMENT, "grades")
+    plan, tokens = _hold(source, plan, ("memory", "step"), reference.tokens, MIN_TOKEN_AGREEMENT, "next tokens")
+    plan = msgspec.structs.replace(plan, logit_offsets=grades.offsets)
+    with _trial(source, plan, tuple(source.manifest.stages)) as tested:
+        shares = (round(share, 4) for share in (grades.share, tokens.share, reference.captions(tested)))
     return msgspec.structs.replace(plan, agreement=Agreement(len(reference.views), *shares))
 
 
 def _hold(
     source: Bundle, plan: Plan, stages: tuple[str, ...], measure: Measure, least: float, what: str
-) -> tuple[Plan, float]:
+) -> tuple[Plan, Match]:
     """Leaves the most harmful parts of the stages in float, one more each try, until the measure holds."""
 
     def attempt(floats: Sequence[str], frames: int | None = None) -> tuple[Plan, Match]:
         candidate = msgspec.structs.replace(plan, float_parts=(*plan.float_parts, *floats))
-        with _trial(source, candidate) as tested:
+        with _trial(source, candidate, stages) as tested:
             return candidate, measure(tested, frames)
 
     candidate, match = attempt([])
-    if match.share >= least:
-        return candidate, match.share
+    if min(match.share, match.expected) >= least:
+        return candidate, match
     names = parts(source, stages)
     harm = {
         name: attempt([other for other in names if other != name], _PROBE_FRAMES)[1].error
@@ -120,21 +120,20 @@ def _hold(
     worst = sorted(names, key=lambda name: -harm[name])
     for count in _progress(range(1, (len(names) + 1) // 2 + 1), "parts in float"):
         candidate, match = attempt(worst[:count])
-        if match.share >= least:
-            return candidate, match.share
+        if min(match.share, match.expected) >= least:
+            return candidate, match
     raise ModelError(
-        f"Even with half of its layers in float, int8 keeps {match.share:.1%} of fp32's {what} where "
-        f"{least:.0%} is required; nothing was written, so use the fp32 bundle."
+        f"Even with half of its layers in float, int8 keeps {min(match.share, match.expected):.1%} of fp32's {what}, "
+        f"where {least:.0%} is required; nothing was written, so use the fp32 bundle."
     )
 
 
 @contextmanager
-def _trial(source: Bundle, plan: Plan) -> Iterator[LuxPipeline]:
-    folder = Path(tempfile.mkdtemp(prefix="lesioncap-"))
-    try:
-        yield open_pipeline(write_int8(source, plan, folder))
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
+def _trial(source: Bundle, plan: Plan, stages: tuple[str, ...]) -> Iterator[LuxPipeline]:
+    """A pipeline of these stages alone, in int8."""
+    manifest = msgspec.structs.replace(source.manifest, stages={name: source.manifest.stages[name] for name in stages})
+    with tempfile.TemporaryDirectory(prefix="lesioncap-", ignore_cleanup_errors=True) as folder:
+        yield open_pipeline(write_int8(Bundle(source.folder, manifest), plan, Path(folder)))
 
 
 def _progress(items: Sequence, title: str) -> tqdm:

@@ -11,7 +11,7 @@ from ..engine.lux import LuxPipeline
 from ..engine.preprocess import prepare
 
 # Limits as multiples of the median calibration frame's. docs/models.md has the measurements behind them.
-DISTANCE_MARGIN, SHARPNESS_MARGIN = 2.1, 0.2
+DISTANCE_MARGIN, SHARPNESS_MARGIN = 2.3, 0.2
 _SHRINKAGE = 0.2  # of the mean variance, added to each: there may be fewer frames than channels
 _FOLDS = 5
 

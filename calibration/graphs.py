@@ -23,21 +23,21 @@ def constant(value: ir.Value | None) -> np.ndarray | None:
     return inner.transpose(node.attributes.get_ints("perm")) if node.op_type == "Transpose" else inner
 
 
-def add_node(graph: ir.Graph, op: str, name: str, *inputs: ir.Value | np.ndarray | None, **attributes: Any) -> ir.Value:
-    """Appends a node, with arrays as new initializers. `save` puts it in order."""
-    values = []
-    for index, value in enumerate(inputs):
-        if isinstance(value, np.ndarray):
-            tensor = ir.tensor(value.copy(), name=f"{name}:{index}")
-            value = ir.val(tensor.name or "", const_value=tensor)
-            graph.register_initializer(value)
-        values.append(value)
+def add_constant(graph: ir.Graph, name: str, values: np.ndarray) -> ir.Value:
+    value = ir.val(name, const_value=ir.tensor(values.copy(), name=name))
+    graph.register_initializer(value)
+    return value
+
+
+def add_node(graph: ir.Graph, op: str, name: str, *inputs: ir.Value | np.ndarray | None, before: ir.Node | None = None, **attributes: Any) -> ir.Value:
+    """Adds a node, with arrays as new initializers. `save` puts the nodes in order."""
+    values = [add_constant(graph, f"{name}:{i}", v) if isinstance(v, np.ndarray) else v for i, v in enumerate(inputs)]
     domain, _, op_type = op.rpartition(".")
     if domain:
         graph.opset_imports[domain] = 1
     node = ir.node(op_type, values, attributes, domain=domain, name=name)
     node.outputs[0].name = name
-    graph.append(node)
+    graph.insert_before(before, node) if before else graph.append(node)
     return node.outputs[0]
 
 

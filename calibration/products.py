@@ -1,4 +1,4 @@
-"""Matrix products in int8. `MatMulNBits` scales each row's activations alone, so rows never mix."""
+"""Matrix products in int8. Each row's activations get their own scale, so rows never mix."""
 
 import re
 
@@ -11,6 +11,7 @@ from .plan import Plan
 _PART = re.compile(r"encoder\.fusion|decoder(?:\.layers\.\d+)?")  # `decoder` alone is the output layer
 _BLOCKS = (128, 64, 32, 16)
 _MIN_OUTPUTS = 16  # the gates and the grade head stay float
+_UNIT = (np.array(1 / 127, np.float32), np.array(128, np.uint8))
 
 
 def product_part(node: ir.Node) -> str | None:
@@ -19,19 +20,43 @@ def product_part(node: ir.Node) -> str | None:
 
 
 def quantize_products(graph: ir.Graph, plan: Plan) -> None:
+    row_codes: dict[ir.Value, tuple[ir.Value, ir.Value]] = {}
     for node in list(graph):
-        name, part = f"{node.name}:int8", product_part(node)
+        name, part, source = f"{node.name}:int8", product_part(node), next(iter(node.inputs), None)
         weight = constant(node.inputs[1]) if part and part not in plan.float_parts else None
-        if weight is not None and weight.shape[1] >= _MIN_OUTPUTS:
-            inputs, outputs = weight.shape
-            if block := next((size for size in _BLOCKS if inputs % size == 0), None):
-                blocks = weight.T.astype(np.float32).reshape(outputs, -1, block)
-                scales = np.abs(blocks).max(2).clip(1e-12) / 127
-                codes = ((blocks / scales[..., None]).round() + 128).astype(np.uint8)
-                sizes = {"K": inputs, "N": outputs, "bits": 8, "block_size": block, "accuracy_level": 4}
-                product = add_node(graph, f"{CONTRIB}.MatMulNBits", name, node.inputs[0], codes, scales, **sizes)
-                replace(node.outputs[0], product)
+        if source is not None and weight is not None and weight.shape[1] >= _MIN_OUTPUTS:
+            if ".visual_kv/" in name:
+                if source not in row_codes:
+                    row_codes[source] = _row_codes(graph, source)
+                replace(node.outputs[0], _many_rows(graph, name, *row_codes[source], weight.astype(np.float32)))
+            elif block := next((size for size in _BLOCKS if len(weight) % size == 0), None):
+                replace(node.outputs[0], _few_rows(graph, name, source, weight.astype(np.float32), block))
         elif node.op_type == "Gather" and name.startswith("decoder.embedding/"):  # half the bytes, and as good
-            table = np.asarray(constant(node.inputs[0]), np.float16)
-            rows = add_node(graph, "Gather", name, table, node.inputs[1])
+            rows = add_node(graph, "Gather", name, np.asarray(constant(source), np.float16), node.inputs[1])
             replace(node.outputs[0], add_node(graph, "Cast", f"{name}:float", rows, to=ir.DataType.FLOAT))
+
+
+def _few_rows(graph: ir.Graph, name: str, source: ir.Value, weight: np.ndarray, block: int) -> ir.Value:
+    """Scales for each block of weights and activations, which T5's outlying features need."""
+    inputs, outputs = weight.shape
+    blocks = weight.T.reshape(outputs, -1, block)
+    scales = np.abs(blocks).max(2).clip(1e-12) / 127
+    codes = ((blocks / scales[..., None]).round() + 128).astype(np.uint8)
+    sizes = {"K": inputs, "N": outputs, "bits": 8, "block_size": block, "accuracy_level": 4}
+    return add_node(graph, f"{CONTRIB}.MatMulNBits", name, source, codes, scales, before=None, **sizes)
+
+
+def _row_codes(graph: ir.Graph, source: ir.Value) -> tuple[ir.Value, ir.Value]:
+    """Rows as uint8 about 128, and each one's peak."""
+    name = f"{source.name}:rows"
+    peak = add_node(graph, "ReduceMax", f"{name}:peak", add_node(graph, "Abs", f"{name}:abs", source), np.array([-1]))
+    peak = add_node(graph, "Max", f"{name}:floor", peak, np.array(1e-12, np.float32))
+    return add_node(graph, "QuantizeLinear", name, add_node(graph, "Div", f"{name}:unit", source, peak), *_UNIT), peak
+
+
+def _many_rows(graph: ir.Graph, name: str, codes: ir.Value, peak: ir.Value, weight: np.ndarray) -> ir.Value:
+    """For the visual tokens, which are normalised and many: a plain integer product is twice as fast."""
+    scales = np.abs(weight).max(0).clip(1e-12) / 127
+    integers = (weight / scales).round().astype(np.int8)
+    product = add_node(graph, f"{CONTRIB}.MatMulIntegerToFloat", name, codes, integers, _UNIT[0], scales, _UNIT[1])
+    return add_node(graph, "Mul", f"{name}:scaled", product, peak)

@@ -10,6 +10,7 @@ from ..engine import golden
 from ..engine.bundle import CALIBRATION, WEIGHTS, Bundle, seal
 from ..engine.lux import LuxPipeline
 from ..engine.ort import OrtBackend
+from .attention import skip_unused_slots
 from .convolutions import backbone_part, quantize_backbone
 from .graphs import save
 from .plan import Plan
@@ -28,7 +29,10 @@ def write_int8(source: Bundle, plan: Plan, folder: Path) -> Bundle:
     source.copy_files(folder, without=(WEIGHTS, *(stage.file for stage in stages.values())))
     for name, stage in stages.items():
         model = _load(source, name)
-        quantize_backbone(model.graph, plan)
+        if name == "encoder":
+            quantize_backbone(model.graph, plan)
+        elif name == "step":
+            skip_unused_slots(model.graph)
         quantize_products(model.graph, plan)
         save(model, folder / stage.file)
     plan.write(folder / CALIBRATION)

@@ -11,30 +11,43 @@ from ..engine.bundle import Bundle
 from ..engine.ort import open_session
 from ..engine.preprocess import View
 from .graphs import add_node, save
+from .plan import Plan
+from .weights import is_convolution
 
 _MEASURED = ("Conv", "Relu", "Mul", "ReduceMean")
-_PERCENTILE = 90  # of the frames' own extremes: one odd frame should not cost every other its resolution
 
 
-def measure_ranges(bundle: Bundle, views: Iterable[View]) -> dict[str, tuple[float, float]]:
+def measure_plan(bundle: Bundle, views: Iterable[View]) -> Plan:
     model = ir.load(bundle.path(bundle.manifest.stages["encoder"].file))
     graph = model.graph
     nodes = [node for node in graph if ".backbone" in (node.name or "") and node.op_type in _MEASURED]
     # The normalised image is the first convolution's input.
-    values = [value for value in (nodes[0].inputs[0], *(node.outputs[0] for node in nodes)) if value]
+    values = {str(value.name): value for value in (nodes[0].inputs[0], *(n.outputs[0] for n in nodes)) if value}
+    maps = {str(value.name): value for node in nodes if is_convolution(node) and (value := node.inputs[0])}
     graph.outputs.clear()
-    for value in values:
-        for op in ("ReduceMin", "ReduceMax"):
-            extreme = add_node(graph, op, f"{value.name}:{op}", value, keepdims=0)
-            extreme.dtype = ir.DataType.FLOAT
-            graph.outputs.append(extreme)
+    for name, value in values.items():
+        graph.outputs.extend(add_node(graph, f"Reduce{op}", f"{name}:{op}", value, keepdims=0) for op in ("Min", "Max"))
+    for name, source in maps.items():
+        graph.outputs.extend(add_node(graph, f"Global{op}Pool", f"{name}:{op}Pool", source) for op in ("Average", "Max"))
+    for output in graph.outputs:
+        output.dtype = ir.DataType.FLOAT
     with tempfile.TemporaryDirectory() as folder:
         save(model, Path(folder) / "ranges.onnx")
         session = open_session(Path(folder) / "ranges.onnx")
-        extremes = np.array(
-            [session.run(None, {"image": v.image[None], "field": v.field.reshape(1, -1)}) for v in views]
-        )
+        rows = [session.run(None, {"image": view.image[None], "field": view.field.reshape(1, -1)}) for view in views]
         del session
-    lows = np.percentile(extremes[:, ::2], 100 - _PERCENTILE, axis=0).clip(max=0)
-    highs = np.percentile(extremes[:, 1::2], _PERCENTILE, axis=0).clip(min=1e-6)
-    return {str(v.name): (float(low), float(high)) for v, low, high in zip(values, lows, highs, strict=True)}
+    seen = {output.name: np.array(column) for output, column in zip(graph.outputs, zip(*rows, strict=True), strict=True)}
+
+    def extremes(name: str) -> tuple[float, float]:
+        """The very extremes: clipping the highlights costs far more than the coarser steps do."""
+        return min(float(seen[f"{name}:Min"].min()), 0.0), max(float(seen[f"{name}:Max"].max()), 1e-6)
+
+    return Plan(
+        {name: extremes(name) for name in values},
+        {name: _short(seen[f"{name}:AveragePool"].mean(0)) for name in maps},
+        {name: _short(seen[f"{name}:MaxPool"].max(0)) for name in maps},
+    )
+
+
+def _short(values: np.ndarray) -> list[float]:
+    return [float(f"{value:.4g}") for value in values.ravel()]

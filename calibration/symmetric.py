@@ -6,34 +6,37 @@ import numpy as np
 import onnx_ir as ir
 
 from ..engine.bundle import CALIBRATION, Bundle
-from .convolutions import backbone_part, channel_codes, is_convolution, range_of
-from .graphs import add_node, constant, save
+from .convolutions import quantized_nodes
+from .graphs import add_constant, add_node, save
 from .plan import Plan
+from .weights import LEAST_SCALE, equalise, lookup, read_convolutions
 
 
 def write_symmetric_encoder(bundle: Bundle, target: Path) -> None:
     model = ir.load(bundle.path(bundle.manifest.stages["encoder"].file))
     graph, plan = model.graph, Plan.read(bundle.path(CALIBRATION))
     real = np.float16 if bundle.manifest.precision == "fp16" else np.float32
-    least = float(np.finfo(np.float16).smallest_normal)
-    pairs: dict[ir.Value, ir.Value] = {}
+    convolutions = read_convolutions(graph, plan)
+    ranges = equalise(convolutions, plan)
+    for node, convolution in convolutions.items():
+        convolution.write(graph, node, real)
+    pairs: dict[ir.Value | None, ir.Value] = {}
 
-    def pair(value: ir.Value, name: str, scale: np.ndarray, **axis: int) -> ir.Value:
+    def pair(value: ir.Value | np.ndarray, name: str, scale: np.ndarray, **axis: int) -> ir.Value:
         parameters = (scale.astype(real), np.zeros(scale.shape, np.int8))
         code = add_node(graph, "QuantizeLinear", f"{name}:Q", value, *parameters, **axis)
         return add_node(graph, "DequantizeLinear", f"{name}:DQ", code, *parameters, **axis)
 
-    for node in list(graph):
-        source, weight = [*node.inputs, None, None][:2]
-        if source is None or weight is None or backbone_part(node) in plan.float_parts:
-            continue
-        if is_convolution(node):
+    for node in quantized_nodes(graph, plan):
+        if node in convolutions and (source := node.inputs[0]):
             if source not in pairs:
-                reach = max(np.abs(range_of(source, plan.ranges)))
-                pairs[source] = pair(source, str(source.name), np.array(max(reach / 127, least)))
-            scales = channel_codes(np.asarray(constant(weight)), least)[1]
+                step = np.array(max(float(np.abs(lookup(source, ranges)).max()) / 127, LEAST_SCALE))
+                pairs[source] = pair(source, str(source.name), step)
+            codes, scale, bias = convolutions[node].quantized()
+            weight = (codes * scale[:, None, None, None]).astype(real)  # TensorRT quantizes weights itself
             node.replace_input_with(0, pairs[source])
-            node.replace_input_with(1, pair(weight, f"{node.name}:weight", scales, axis=0))
-        elif node.op_type == "Add" and weight in pairs:  # a shortcut in int8 lets the sum fuse into its convolution
-            node.replace_input_with(1, pairs[weight])
+            node.replace_input_with(1, pair(weight, f"{node.name}:weight", scale, axis=0))
+            node.replace_input_with(2, add_constant(graph, f"{node.name}:bias", bias.astype(real)))
+        elif node.op_type == "Add" and node.inputs[1] in pairs:  # so that the sum fuses into its convolution
+            node.replace_input_with(1, pairs[node.inputs[1]])
     save(model, target)

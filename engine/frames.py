@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 import cv2
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from .errors import InputError
 from .gpu import require_cuda
@@ -102,7 +102,9 @@ def _from_device(interface: dict[str, Any]) -> np.ndarray:
 
 def _from_image(image: Image.Image) -> np.ndarray:
     _check_size(*image.size)
-    image = ImageOps.exif_transpose(image)
+    image.load()
+    if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:  # it would copy even an upright frame
+        image = ImageOps.exif_transpose(image)
     if image.mode.startswith("I") or image.mode == "F":  # `convert` would clip these to white
         grey = np.nan_to_num(np.asarray(image, np.float32)).clip(0)
         full_scale = 65535.0 if image.mode.startswith("I;16") else float(grey.max()) or 1.0

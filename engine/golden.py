@@ -19,8 +19,9 @@ from .search import Search, check_finite, log_softmax, rewind
 from .settings import Settings
 
 GOLDEN = "golden.json"
-# How far a grade's probability or a cell's heat may move, and the log-probability of a recorded token.
-TOLERANCE = {"fp32": (0.01, 0.05), "fp16": (0.05, 0.5), "int8": (0.1, 0.7)}
+# How far a grade's probability or a cell's heat may move, and the log-probability of a recorded token
+# (as a share of it, below -1: the forced prefix is never trained, so its scores are low and loose).
+TOLERANCE = {"fp32": (0.01, 0.02), "fp16": (0.05, 0.15), "int8": (0.1, 0.4)}
 _TOKENS = 40  # enough to reach a caption's position
 
 
@@ -68,7 +69,7 @@ def verify(bundle: Bundle, pipeline: LuxPipeline) -> int:
     Outputs are compared by value, so that a near-tie which falls the other way on another machine is no fault.
     """
     workspace, cases = pipeline.workspace(), read_cases(bundle)
-    vision, language = TOLERANCE[pipeline.backend.precision]
+    vision, language = max(TOLERANCE[pipeline.backend.precision], TOLERANCE[bundle.manifest.precision])
     for frame, case in cases:
         row = pipeline.encode([prepare(frame, bundle.manifest.preprocessing)], workspace, ("encoder",))
         logits, heat = workspace.read("grade_logits", row)[0], workspace.read("heat", row)[0]
@@ -77,11 +78,12 @@ def verify(bundle: Bundle, pipeline: LuxPipeline) -> int:
         workspace.write("grade_logits", row, np.array(case.probabilities))
         workspace.run(("graph", "memory"), row)
         scores = [score[token] for score, token in zip(follow(pipeline, case.tokens), case.tokens, strict=True)]
+        recorded = np.array(case.log_probabilities)
         same_grade = logits.argmax() == np.argmax(case.probabilities)
         errors = {
             "grade probability": (np.abs(np.exp(log_softmax(logits)) - case.probabilities).max(), vision),
             "heat map": (np.abs(heat - case.heat).mean() if same_grade else 0.0, vision),
-            "token score": (np.abs(np.subtract(scores, case.log_probabilities)).max(), language),
+            "token score": ((np.abs(scores - recorded) / np.maximum(-recorded, 1)).max(), language),
         }
         for what, (error, limit) in errors.items():
             check_finite(np.asarray(error))

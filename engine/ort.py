@@ -17,6 +17,7 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 import onnxruntime
 
 CUDA_PROVIDER = "CUDAExecutionProvider"
+_LIGHT_STAGES = ("graph", "pick")  # too little work to pay for waking a thread
 
 
 def default_threads() -> int:
@@ -35,8 +36,9 @@ def open_session(
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4  # errors are raised
     options.intra_op_num_threads = threads or default_threads()
-    # Each stage has its own threads, and idle ones that spin would take the next stage's cores.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
+    # Each stage has its own threads. They spin long enough to bridge two decode steps, and no longer,
+    # or they would take the next stage's cores.
+    options.add_session_config_entry("session.intra_op.spin_duration_us", "400")
     # Without VNNI, u8 x s8 products saturate. This makes them u8 x u8, at 2.6 times the cost where VNNI exists.
     options.add_session_config_entry("session.x64quantprecision", "0" if has_vnni() else "1")
     for name, size in (sizes or {}).items():
@@ -70,7 +72,9 @@ class OrtBackend(Backend):
     def __init__(self, bundle: Bundle, threads: int | None = None) -> None:
         self.identity = f"onnxruntime {onnxruntime.__version__} {processor()}"
         self.precision, stages = bundle.manifest.precision, bundle.manifest.stages
-        self.sessions = {name: open_session(bundle.path(stage.file), threads) for name, stage in stages.items()}
+        self.sessions = {
+            name: open_session(bundle.path(stage.file), 1 if name in _LIGHT_STAGES else threads) for name, stage in stages.items()
+        }
 
     def allocate(self, shape: tuple[int, ...], dtype: str) -> np.ndarray:
         return np.zeros(shape, dtype)
