@@ -87,8 +87,9 @@ def _parser() -> ArgumentParser:
     runtime(sub)
 
     sub = command("train", "commands", "Train from a recipe. Run it again to continue after an interruption.")
-    sub.add_argument("recipe", metavar="RECIPE", help="lux-mini, lux-base, lux-paper or a TOML file")
+    sub.add_argument("recipe", metavar="RECIPE", help="a built-in recipe, such as lux-mini, or a TOML file")
     sub.add_argument("--device", choices=("auto", "cpu", "cuda"), default="auto")
+    sub.add_argument("--start", type=Path, metavar="CHECKPOINT", help="train this checkpoint further")
     data(sub)
     output(sub, "checkpoint")
 

@@ -25,7 +25,7 @@ def train(args: Namespace) -> int:
     from ..training.loop import train
     from ..training.recipe import read_recipe
 
-    train(read_recipe(args.recipe), args.data, args.out, args.device, args.overwrite)
+    train(read_recipe(args.recipe), args.data, args.out, args.device, args.overwrite, args.start)
     print(f"Wrote {args.out}. Next: lesioncap export {args.out} --out BUNDLE")
     return 0
 

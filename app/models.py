@@ -13,7 +13,7 @@ from ..engine import Captioner
 from ..engine.bundle import CALIBRATION, GATE, Bundle
 from ..engine.devices import precision_for
 from ..engine.ort import default_threads
-from ..engine.store import DEFAULT_MODEL, EXPORTED_MODELS, cached_bundle, locate
+from ..engine.store import DEFAULT_MODEL, EXPORTED_MODELS, TRAINED_PARTS, cached_bundle, locate
 from ..training.phantom import draw_phantom
 from .extras import require
 
@@ -21,7 +21,6 @@ if TYPE_CHECKING:
     from ..models.checkpoint import Header
     from ..models.lux import Lux
 
-_WEIGHTS = Path(__file__).parent.parent / "models" / "weights"
 
 
 def phantoms(scores: Sequence[int]) -> list[np.ndarray]:
@@ -64,7 +63,7 @@ def load_torch(model: str) -> tuple["Lux", "Header", list[Path]]:
     from ..models.checkpoint import load_bundle, load_checkpoint
 
     if model in EXPORTED_MODELS:
-        folder = _WEIGHTS / model
+        folder = TRAINED_PARTS / model
         return *load_checkpoint(folder / "checkpoint.safetensors"), [folder / GATE, folder / CALIBRATION]
     if model == DEFAULT_MODEL or Path(model).is_dir():
         bundle = Bundle.open(locate(model))

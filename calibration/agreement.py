@@ -50,7 +50,9 @@ class Reference:
         offsets = -np.median(errors, 0)
         errors += offsets
         kept = (theirs[:, None] + errors).argmax(2) == theirs.argmax(1)[:, None]
-        return Match(float(kept.diagonal().mean()), float(np.abs(errors).mean()), float(kept.mean()), tuple(offsets.tolist()))
+        return Match(
+            float(kept.diagonal().mean()), float(np.abs(errors).mean()), float(kept.mean()), tuple(offsets.tolist())
+        )
 
     def tokens(self, tested: LuxPipeline, frames: int | None = None) -> Match:
         """Next-token choices, given the reference's tokens and stage inputs. The forced prefix is no choice."""

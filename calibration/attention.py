@@ -10,7 +10,9 @@ def skip_unused_slots(graph: ir.Graph) -> None:
     """Makes self-attention read each cache only as far as it has been written. The rest was masked anyway."""
     inputs = {value.name: value for value in graph.inputs}
     beams = add_node(graph, "Shape", "used:beams", inputs["tokens"], start=1)
-    last = add_node(graph, "Cast", "used:last", add_node(graph, "ReduceMax", "used:slot", inputs["slot"]), to=ir.DataType.INT64)
+    last = add_node(
+        graph, "Cast", "used:last", add_node(graph, "ReduceMax", "used:slot", inputs["slot"]), to=ir.DataType.INT64
+    )
     end = add_node(graph, "Add", "used", last, beams)
 
     def cut(value: ir.Value, axis: int) -> None:

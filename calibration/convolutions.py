@@ -117,7 +117,9 @@ class _Editor:
         stem.bias, stem.mean = stem.bias + stem.weight.sum((2, 3)) @ (zero - mean), stem.mean + mean - zero
         code = add_node(self.graph, "Transpose", "image:planes", self.graph.inputs[0], perm=[0, 3, 1, 2])
         self.ranges["image:DQ"] = (-float(zero), 255 - float(zero))
-        pixels = add_node(self.graph, "DequantizeLinear", "image:DQ", code, np.array(1, np.float32), np.array(zero, np.uint8))
+        pixels = add_node(
+            self.graph, "DequantizeLinear", "image:DQ", code, np.array(1, np.float32), np.array(zero, np.uint8)
+        )
         self.codes[pixels] = code
         node.replace_input_with(0, pixels)
 
@@ -158,7 +160,6 @@ class _Editor:
         code = add_node(self.graph, pool, name, code, *parameters, channels_last=int(over_cells))
         code = add_node(self.graph, "Reshape", f"{name}:shaped", code, np.array([0, *sizes]))
         replace(output, add_node(self.graph, "DequantizeLinear", f"{name}:DQ", code, *parameters[2:]))
-
 
     def peak(self, node: ir.Node, source: ir.Value) -> None:
         """CBAM's peak of each channel of (batch, cells, channels). As a pool it is five times as fast."""

@@ -10,7 +10,7 @@ from ..engine.gate import Gate
 from ..engine.lux import LuxPipeline
 from ..engine.preprocess import prepare
 
-# Limits as multiples of the median calibration frame's. docs/models.md has the measurements behind them.
+# Limits as multiples of the median calibration frame's. docs/bundles.md says how they were chosen.
 DISTANCE_MARGIN, SHARPNESS_MARGIN = 2.3, 0.2
 _SHRINKAGE = 0.2  # of the mean variance, added to each: there may be fewer frames than channels
 _FOLDS = 5

@@ -29,7 +29,14 @@ def add_constant(graph: ir.Graph, name: str, values: np.ndarray) -> ir.Value:
     return value
 
 
-def add_node(graph: ir.Graph, op: str, name: str, *inputs: ir.Value | np.ndarray | None, before: ir.Node | None = None, **attributes: Any) -> ir.Value:
+def add_node(
+    graph: ir.Graph,
+    op: str,
+    name: str,
+    *inputs: ir.Value | np.ndarray | None,
+    before: ir.Node | None = None,
+    **attributes: Any,
+) -> ir.Value:
     """Adds a node, with arrays as new initializers. `save` puts the nodes in order."""
     values = [add_constant(graph, f"{name}:{i}", v) if isinstance(v, np.ndarray) else v for i, v in enumerate(inputs)]
     domain, _, op_type = op.rpartition(".")

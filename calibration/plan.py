@@ -19,7 +19,7 @@ class Agreement(Settings, frozen=True):
 class Plan(Settings, frozen=True):
     ranges: dict[str, tuple[float, float]]  # of the encoder's activations, by value name
     means: dict[str, list[float]]  # of each channel of the maps that convolutions read
-    peaks: dict[str, list[float]]  # likewise
+    peaks: dict[str, list[float]]  # of the same channels
     float_parts: tuple[str, ...] = ()  # left unquantized
     logit_offsets: tuple[float, ...] = ()  # cancel the mean shift that the CPU form gives the grades
     agreement: Agreement | None = None

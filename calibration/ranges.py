@@ -1,4 +1,4 @@
-"""The ranges of the encoder's activations on real frames."""
+"""The ranges, means and peaks of the backbone's activations on real frames."""
 
 import tempfile
 from collections.abc import Iterable
@@ -28,7 +28,9 @@ def measure_plan(bundle: Bundle, views: Iterable[View]) -> Plan:
     for name, value in values.items():
         graph.outputs.extend(add_node(graph, f"Reduce{op}", f"{name}:{op}", value, keepdims=0) for op in ("Min", "Max"))
     for name, source in maps.items():
-        graph.outputs.extend(add_node(graph, f"Global{op}Pool", f"{name}:{op}Pool", source) for op in ("Average", "Max"))
+        graph.outputs.extend(
+            add_node(graph, f"Global{op}Pool", f"{name}:{op}Pool", source) for op in ("Average", "Max")
+        )
     for output in graph.outputs:
         output.dtype = ir.DataType.FLOAT
     with tempfile.TemporaryDirectory() as folder:
@@ -36,7 +38,9 @@ def measure_plan(bundle: Bundle, views: Iterable[View]) -> Plan:
         session = open_session(Path(folder) / "ranges.onnx")
         rows = [session.run(None, {"image": view.image[None], "field": view.field.reshape(1, -1)}) for view in views]
         del session
-    seen = {output.name: np.array(column) for output, column in zip(graph.outputs, zip(*rows, strict=True), strict=True)}
+    seen = {
+        output.name: np.array(column) for output, column in zip(graph.outputs, zip(*rows, strict=True), strict=True)
+    }
 
     def extremes(name: str) -> tuple[float, float]:
         """The very extremes: clipping the highlights costs far more than the coarser steps do."""

@@ -29,7 +29,12 @@ def fold_sums(graph: ir.Graph, convolutions: Convolutions, plan: Plan, ranges: R
         source, shortcut = _shortcut(graph, node, source, convolutions, plan, scales)
         # Joined maps share one range, so the branch's is stretched to the shortcut's.
         ours, inner, (_, top) = convolutions[main], main.inputs[0], lookup(source, ranges)
-        assert inner is not None and (relu := inner.producer()) and relu.inputs[0] and (middle := relu.inputs[0].producer())
+        assert (
+            inner is not None
+            and (relu := inner.producer())
+            and relu.inputs[0]
+            and (middle := relu.inputs[0].producer())
+        )
         stretch = np.full(len(ours.mean), 1 / top, np.float32)
         convolutions[middle].shrink_outputs(stretch)
         ours.expect_shrunk(stretch)
@@ -51,7 +56,12 @@ def fold_sums(graph: ir.Graph, convolutions: Convolutions, plan: Plan, ranges: R
 
 
 def _shortcut(
-    graph: ir.Graph, node: ir.Node, source: ir.Value, convolutions: Convolutions, plan: Plan, scales: dict[ir.Value, np.ndarray]
+    graph: ir.Graph,
+    node: ir.Node,
+    source: ir.Value,
+    convolutions: Convolutions,
+    plan: Plan,
+    scales: dict[ir.Value, np.ndarray],
 ) -> tuple[ir.Value, Convolution]:
     """The map that a sum's shortcut reads, at the sum's size, and the 1x1 convolution that it applies."""
     projection = source.producer()
@@ -64,5 +74,7 @@ def _shortcut(
     source, strides = projection.inputs[0], list(projection.attributes.get_ints("strides", (1, 1)))
     if strides[0] > 1:
         before = node.inputs[0].producer() if node.inputs[0] else None
-        source = add_node(graph, "MaxPool", f"{node.name}:every", source, kernel_shape=[1, 1], strides=strides, before=before)
+        source = add_node(
+            graph, "MaxPool", f"{node.name}:every", source, kernel_shape=[1, 1], strides=strides, before=before
+        )
     return source, convolutions.pop(projection)

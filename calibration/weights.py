@@ -70,7 +70,9 @@ def lookup(value: ir.Value | None, table: dict) -> np.ndarray:
 
 def read_convolutions(graph: ir.Graph, plan: Plan) -> dict[ir.Node, Convolution]:
     return {
-        node: Convolution(*(np.array(constant(v), np.float32) for v in node.inputs[1:]), lookup(node.inputs[0], plan.means))
+        node: Convolution(
+            *(np.array(constant(v), np.float32) for v in node.inputs[1:]), lookup(node.inputs[0], plan.means)
+        )
         for node in graph
         if is_convolution(node)
     }

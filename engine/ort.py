@@ -73,7 +73,8 @@ class OrtBackend(Backend):
         self.identity = f"onnxruntime {onnxruntime.__version__} {processor()}"
         self.precision, stages = bundle.manifest.precision, bundle.manifest.stages
         self.sessions = {
-            name: open_session(bundle.path(stage.file), 1 if name in _LIGHT_STAGES else threads) for name, stage in stages.items()
+            name: open_session(bundle.path(stage.file), 1 if name in _LIGHT_STAGES else threads)
+            for name, stage in stages.items()
         }
 
     def allocate(self, shape: tuple[int, ...], dtype: str) -> np.ndarray:

@@ -87,7 +87,7 @@ def find_field(frame: np.ndarray) -> tuple[np.ndarray, float]:
     cv2.fillConvexPoly(mask, cv2.convexHull(np.concatenate(large)), 255)
     for inset in _outlines((green > red + 30) | (blue > red + 50)):
         rectangle = cv2.minAreaRect(inset)
-        if cv2.contourArea(inset) > 0.7 * rectangle[1][0] * rectangle[1][1]:
+        if 0.7 * rectangle[1][0] * rectangle[1][1] < cv2.contourArea(inset) < sum(sizes):  # larger, it is a border
             grown = (rectangle[0], (rectangle[1][0] + 4, rectangle[1][1] + 4), rectangle[2])
             cv2.fillConvexPoly(mask, cv2.boxPoints(grown).round().astype(np.int32), 0)
     return cv2.erode(mask, _RIM), sum(sizes) / THUMBNAIL**2

@@ -4,15 +4,19 @@ from importlib.metadata import version
 from pathlib import Path
 
 from .errors import ModelError
-from .files import cache_folder
+from .files import cache_folder, sha256
+from .machine import fingerprint
 
 DEFAULT_MODEL = "lux-mini"
 EXPORTED_MODELS = ("lux-base",)  # they ship as trained parts, and are exported into the cache
+TRAINED_PARTS = Path(__file__).parent.parent / "models" / "weights"
 _SHIPPED = Path(__file__).parent / "bundles"
 
 
 def cached_bundle(name: str, precision: str) -> Path:
-    return cache_folder() / "bundles" / version("lesioncap") / f"{name}-{precision}"
+    """Keyed on the release and the trained parts, so that an upgrade never meets an old export."""
+    key = fingerprint(version("lesioncap"), *(sha256(path) for path in sorted((TRAINED_PARTS / name).iterdir())))
+    return cache_folder() / "bundles" / f"{name}-{precision}-{key[:12]}"
 
 
 def locate(model: str | Path, precision: str = "int8") -> Path:

@@ -60,7 +60,16 @@ def save_checkpoint(path: Path, model: Lux, frozen: set[str], header: Header) ->
 
 
 def load_checkpoint(path: Path) -> tuple[Lux, Header]:
-    """The model, ready to run. An adapted model's frozen weights come from the hub's cache, or the hub."""
+    """The model, ready to run."""
+    model, _, header = open_checkpoint(path)
+    return model.finalize(), header
+
+
+def open_checkpoint(path: Path) -> tuple[Lux, set[str], Header]:
+    """The model as training left it, and its frozen tensors' names.
+
+    An adapted model's frozen weights come from the hub's cache, or the hub.
+    """
     tensors, fields = read_tensors(path)
     check_format(fields.get("format"), FORMAT, f"The checkpoint {path}")
     try:
@@ -69,8 +78,9 @@ def load_checkpoint(path: Path) -> tuple[Lux, Header]:
         raise ModelError(f"{path} is not a finished lesioncap checkpoint: {error}.") from None
     text = header.tokenizer or fetch(header.model.decoder, "tokenizer.json").read_text(encoding="utf-8")
     model = Lux(header.model, Tokenizer.from_str(text))
-    _restore(model, tensors, model.start_from_pretrained(whole=False), path)
-    return model.finalize(), header
+    frozen = model.start_from_pretrained(whole=False)
+    _restore(model, tensors, frozen, path)
+    return model, frozen, header
 
 
 def load_bundle(bundle: Bundle) -> tuple[Lux, Header]:

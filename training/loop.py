@@ -14,11 +14,12 @@ from tqdm import tqdm
 from ..calibration.dataset import Sample, read_samples
 from ..calibration.metrics import kappa
 from ..engine.errors import InputError
+from ..engine.files import sha256
 from ..engine.frames import read_frame
 from ..engine.machine import fingerprint
 from ..engine.preprocess import lab_histogram, prepare
 from ..models.backend import torch_device, torch_pipeline
-from ..models.checkpoint import Header, read_tensors, save_checkpoint, write_tensors
+from ..models.checkpoint import Header, open_checkpoint, read_tensors, save_checkpoint, write_tensors
 from ..models.config import LuxConfig
 from ..models.encoder import field_share
 from ..models.lux import Lux
@@ -42,11 +43,16 @@ class Progress(msgspec.Struct):
     pseudo_captions: dict[int, str] | None = None
 
 
-def train(recipe: Recipe, data: Path, out: Path, device: str = "auto", overwrite: bool = False) -> dict[str, Any]:
-    """Writes the checkpoint and returns its provenance. An interrupted run goes on from its last whole epoch."""
+def train(
+    recipe: Recipe, data: Path, out: Path, device: str = "auto", overwrite: bool = False, start: Path | None = None
+) -> dict[str, Any]:
+    """Writes the checkpoint and returns its provenance. An interrupted run goes on from its last whole epoch.
+
+    `start` is a checkpoint of the same model, to train further.
+    """
     if out.is_dir() or (out.exists() and not overwrite):
         raise InputError(f"{out} exists; choose another --out, or add --overwrite to replace a checkpoint.")
-    trainer = Trainer(recipe, read_samples(data), out.with_name(f"{out.name}.resume"), torch_device(device))
+    trainer = Trainer(recipe, read_samples(data), out.with_name(f"{out.name}.resume"), torch_device(device), start)
     trainer.start()
     for name in PHASES:
         trainer.run_phase(name)
@@ -57,7 +63,9 @@ def train(recipe: Recipe, data: Path, out: Path, device: str = "auto", overwrite
 
 
 class Trainer:
-    def __init__(self, recipe: Recipe, samples: list[Sample], state_file: Path, device: torch.device) -> None:
+    def __init__(
+        self, recipe: Recipe, samples: list[Sample], state_file: Path, device: torch.device, start: Path | None = None
+    ) -> None:
         self.recipe, self.state_file, self.device = recipe, state_file, device
         self.samples, self.validation = training_split(samples, recipe.validation, recipe.seed)
         weights = grade_weights(self.samples, recipe.model.labels, recipe.loss.balance)
@@ -65,20 +73,29 @@ class Trainer:
         if recipe.pseudo.epochs and not captions:
             raise InputError("The pseudo-caption round needs some frames with a `caption`; set its epochs to 0.")
         rows = [(s.file.name, s.file.stat().st_size, s.mes, s.caption, bool(s.mask)) for s in self.samples]
-        self.progress = Progress(fingerprint(repr(recipe), repr(rows)))
+        self.progress = Progress(fingerprint(repr(recipe), repr(rows), *([sha256(start)] if start else [])))
         self.optimizer_state: dict[str, torch.Tensor] = {}
 
-        config = self._config()
         torch.manual_seed(recipe.seed)
-        self.model = Lux(config, make_tokenizer(config.decoder, captions or all_templates(config.labels) * 5))
-        self.frozen = self.model.start_from_pretrained()
+        self.earlier: Header | None = None
+        if start:
+            self.model, self.frozen, self.earlier = open_checkpoint(start)
+            if self.model.config != self._config(self.model.config.preprocessing.histogram):
+                raise InputError(f"{start} is not the model that the recipe's [model] describes.")
+        else:
+            config = self._config(self._histogram() if recipe.match_histogram else None)
+            self.model = Lux(config, make_tokenizer(config.decoder, captions or all_templates(config.labels) * 5))
+            self.frozen = self.model.start_from_pretrained()
         self.model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         self.objective = Objective(self.model, recipe.loss, torch.tensor(weights, device=device), not captions)
 
     def start(self) -> None:
         if self.state_file.exists():
             self._resume()
-            return
+        elif not self.earlier:
+            self._standardise()
+
+    def _standardise(self) -> None:
         encoder = self.model.encoder
         means = self._map(_spread(self.samples), lambda b: (encoder.features(b.image) * field_share(b.field)).sum(1))
         spread = means.std(0)
@@ -133,6 +150,7 @@ class Trainer:
             "validation_frames": len(self.validation),
             "validation_kappa": self.validate(),
             "seed": self.recipe.seed,
+            **({"started_from": self.earlier.provenance} if self.earlier else {}),
         }
         masks = self.recipe.loss.localisation > 0 and any(sample.mask for sample in self.samples)
         return Header(self.recipe.name, self.model.config, "lesion" if masks else "evidence", provenance)
@@ -150,15 +168,15 @@ class Trainer:
             return [sample for sample in samples if sample.caption]
         return [*samples, *[None] * round(self.recipe.phantoms * len(samples))]
 
-    def _config(self) -> LuxConfig:
+    def _config(self, histogram: list[list[float]] | None) -> LuxConfig:
         config = self.recipe.model
-        if not self.recipe.match_histogram:
-            return config
-        plain = msgspec.structs.replace(config.preprocessing, histogram=None, clahe=None, gamma=1.0)
+        matched = msgspec.structs.replace(config.preprocessing, histogram=histogram)
+        return msgspec.structs.replace(config, preprocessing=matched) if histogram else config
+
+    def _histogram(self) -> list[list[float]]:
+        plain = msgspec.structs.replace(self.recipe.model.preprocessing, histogram=None, clahe=None, gamma=1.0)
         middling = [sample for sample in self.samples if {1, 2} & set(sample.mes)] or self.samples
-        histograms = [lab_histogram(prepare(read_frame(s.file), plain).image) for s in _spread(middling)]
-        matched = msgspec.structs.replace(config.preprocessing, histogram=np.mean(histograms, 0).tolist())
-        return msgspec.structs.replace(config, preprocessing=matched)
+        return np.mean([lab_histogram(prepare(read_frame(s.file), plain).image) for s in _spread(middling)], 0).tolist()
 
     @torch.no_grad()
     def _map(self, samples: Sequence[Sample], function: Callable[[Batch], torch.Tensor]) -> torch.Tensor:

@@ -15,6 +15,8 @@ from .batches import Batch
 from .captions import template_caption
 from .recipe import LossWeights
 
+_EMPTY_MAPS = 0.08
+
 
 @dataclass(frozen=True)
 class Objective:
@@ -28,7 +30,10 @@ class Objective:
 
     def captioning(self, batch: Batch, smoothing: float) -> Tensor:
         loss, encoding, grades = self._visual(batch, self.weights.grade)
-        graph = self.model.graph(encoding.visual, encoding.heat.detach())
+        heat = encoding.heat.detach()
+        if self.templates:  # real maps are seldom empty, and the decoder must not invent a position for one
+            heat = heat * (torch.rand_like(heat[:, :1]) > _EMPTY_MAPS)
+        graph = self.model.graph(encoding.visual, heat)
         labels = [self.model.config.labels[grade] for grade in grades.tolist()]
         if self.templates:  # written here, after augmenting, so that the position is true
             zones = [zone[mass > 0].tolist() for zone, mass in zip(graph.zone, graph.mass, strict=True)]
