@@ -79,7 +79,7 @@ def build_engines(
         for name, count in (bar := tqdm(jobs, "build", unit="engine", disable=None, leave=False)):
             bar.set_postfix_str(name)
             sizes = {"beams": count, "slots": count * manifest.decoding.max_tokens}
-            found[name] = builder.build(graphs[name], manifest.stages[name], sizes, folder / engine_file(name, count))
+            found[name] = builder.build(graphs[name], sizes, folder / engine_file(name, count))
         if found["encoder"] != precision or "fp32" in found.values():
             raise ModelError(f"{precision} was asked for and the networks are {found}; export the bundle again.")
         engines = Engines(target, precision, counts, found)

@@ -4,7 +4,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from ..engine.bundle import StageSpec
+import onnx
+
 from ..engine.errors import ModelError
 from ..engine.files import atomic
 from ..engine.lux import MAX_BATCH
@@ -18,7 +19,7 @@ class StageBuilder:
         self.logger = _error_log(trt)
         self.builder = trt.Builder(self.logger)
 
-    def build(self, graph: Path, spec: StageSpec, sizes: dict[str, int], engine: Path) -> str:
+    def build(self, graph: Path, sizes: dict[str, int], engine: Path) -> str:
         """Writes the engine for 1 to MAX_BATCH frames, tuned for 1. Returns the precision of its products."""
         trt = self.trt
         self.logger.errors.clear()
@@ -26,14 +27,13 @@ class StageBuilder:
         flag = getattr(trt.NetworkDefinitionCreationFlag, "STRONGLY_TYPED", None)
         network = self.builder.create_network(0 if flag is None else 1 << int(flag))
         parser = trt.OnnxParser(network, self.logger)
-        if not parser.parse_from_file(str(graph)):
+        if not parser.parse(_specialised(graph, sizes), str(graph)):
             raise ModelError(f"TensorRT cannot parse {graph.name}: {parser.get_error(0).desc()}")
 
         config, profile = self._config(), self.builder.create_optimization_profile()
         for index in range(network.num_inputs):
             tensor = network.get_input(index)
-            shape = [sizes[size] if isinstance(size, str) else size for size in spec.inputs[tensor.name].shape[1:]]
-            tensor.shape = (-1, *shape)  # an in-place cache must have a static length
+            shape = list(tensor.shape)[1:]
             profile.set_shape(tensor.name, (1, *shape), (1, *shape), (MAX_BATCH, *shape))
         config.add_optimization_profile(profile)
         precision = self._precision(network)
@@ -67,6 +67,17 @@ class StageBuilder:
         products = (trt.LayerType.CONVOLUTION, trt.LayerType.MATRIX_MULTIPLY)
         types = {layer.get_input(0).dtype for layer in layers if layer.type in products}
         return "none" if not types else "fp16" if types == {trt.float16} else "fp32"
+
+
+def _specialised(graph: Path, sizes: dict[str, int]) -> bytes:
+    """The graph with only the batch left open, since an in-place cache must have a static length."""
+    model = onnx.load(graph, load_external_data=False)
+    del model.graph.value_info[:]
+    for value in [*model.graph.input, *model.graph.output]:
+        for dimension in value.type.tensor_type.shape.dim:
+            if dimension.dim_param in sizes:
+                dimension.dim_value = sizes[dimension.dim_param]
+    return bytes(model.SerializeToString())
 
 
 def _error_log(trt: Any) -> Any:
