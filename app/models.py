@@ -22,7 +22,6 @@ if TYPE_CHECKING:
     from ..models.lux import Lux
 
 
-
 def phantoms(scores: Sequence[int]) -> list[np.ndarray]:
     return [draw_phantom(seed, mes).frame for seed, mes in enumerate(scores)]
 

@@ -1,0 +1,82 @@
+import platform
+import shutil
+import subprocess
+import sys
+
+import msgspec
+import onnx
+import pytest
+from lesioncap.app.cli import main
+from lesioncap.calibration import calibrate
+from lesioncap.calibration.agreement import Match, Reference
+from lesioncap.calibration.plan import Plan
+from lesioncap.calibration.quantize import open_pipeline
+from lesioncap.engine import Captioner, ModelError
+from lesioncap.engine.bundle import CALIBRATION
+from lesioncap.engine.preprocess import prepare
+
+QEMU = shutil.which("qemu-x86_64-static") or shutil.which("qemu-x86_64")
+
+
+def operators(bundle, stage):
+    return [node.op_type for node in onnx.load(bundle.path(f"{stage}.onnx"), load_external_data=False).graph.node]
+
+
+def test_int8_is_int8_and_records_its_agreement(mini_int8):
+    agreement = Plan.read(mini_int8.path(CALIBRATION)).agreement
+    assert agreement.grade >= 0.97 and agreement.next_token >= 0.99 and agreement.frames == 24
+    assert operators(mini_int8, "step").count("MatMulNBits") == 2 * 6 + 1
+    assert "QuantizeLinear" in operators(mini_int8, "encoder")
+    assert not any("Dynamic" in op for stage in mini_int8.manifest.stages for op in operators(mini_int8, stage))
+
+
+def test_a_sensitive_part_is_found_and_kept_in_float(mini_bundle, frames):
+    """One block's ranges are far too wide, so int8 holds only with that block in float."""
+    part, plan = "encoder.backbone.stages.2.0", Plan.read(mini_bundle.path(CALIBRATION))
+    wide = {name: (-2000, 2000) for name in plan.ranges if name.startswith(f"{part}.layer.1.")}
+    plan = Plan(plan.ranges | wide, plan.means, plan.peaks)
+    reference = Reference(open_pipeline(mini_bundle), [prepare(f, mini_bundle.manifest.preprocessing) for f in frames])
+    settled = calibrate._settle(mini_bundle, plan, reference)
+    assert settled.float_parts[0] == part
+    assert settled.agreement.grade == 1
+
+
+def test_int8_that_never_holds_is_refused(mini_bundle):
+    plan = msgspec.structs.replace(Plan.read(mini_bundle.path(CALIBRATION)), float_parts=())
+    with pytest.raises(ModelError, match=r"keeps 50\.0% of fp32's next tokens, where 99% is required"):
+        calibrate._hold(mini_bundle, plan, ("step",), lambda *_: Match(0.5, 1), 0.99, "next tokens")
+
+
+def test_a_calibrated_float_bundle_becomes_int8_with_no_data(mini_bundle, mini, frames, tmp_path):
+    calibrate.apply_plan(mini_bundle, tmp_path / "int8")
+    result = Captioner.load(tmp_path / "int8").caption(frames[0])
+    assert (result.model["precision"], result.grade.label) == ("int8", mini.caption(frames[0]).grade.label)
+
+
+def test_too_few_frames_write_nothing(data, tmp_path, capsys):
+    assert main(["calibrate", "lux-mini", "--data", str(data), "--split", "test", "--out", str(tmp_path / "b")]) == 1
+    assert "needs 20 or more frames" in capsys.readouterr().err
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.skipif(not QEMU or platform.machine() != "x86_64", reason="needs qemu-user to stand for an older CPU")
+def test_int8_does_not_saturate_without_vnni(tmp_path):  # fault 6
+    """255 x 127 twice over passes int16, where AVX2 alone adds such pairs."""
+    model = onnx.parser.parse_model("""<ir_version: 10, opset_import: ["": 21]>
+        g (uint8[1, 64, 4, 4] x) => (uint8[1, 16, 4, 4] y)
+        <float one = {1}, float big = {16384}, uint8 u = {0}, int8 s = {0}> {
+            y = QLinearConv(x, one, u, w, one, s, big, u)
+        }""")
+    model.graph.initializer.append(onnx.helper.make_tensor("w", onnx.TensorProto.INT8, [16, 64, 1, 1], [127] * 1024))
+    onnx.save(model, tmp_path / "m.onnx")
+    script = """
+import numpy as np
+from lesioncap.engine import machine, ort
+for claimed in (machine.has_vnni(), True):
+    ort.has_vnni = lambda: claimed
+    print(ort.open_session("m.onnx", 1).run(None, {"x": np.full((1, 64, 4, 4), 255, np.uint8)})[0].max())
+"""
+    done = subprocess.run(
+        [QEMU, "-cpu", "Haswell", sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert done.stdout.split() == ["127", "64"], done.stderr  # right, and saturated without the guard

@@ -1,0 +1,105 @@
+import cv2
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from lesioncap.benchmarks.kernel_parity import heat_maps
+from lesioncap.engine.preprocess import Preprocessing
+from lesioncap.models import lowrank
+from lesioncap.models.config import BackboneConfig, GraphConfig, LuxConfig
+from lesioncap.models.encoder import Encoder, field_share
+from lesioncap.models.graph import GraphStage
+from lesioncap.models.pretrained import load_resnet
+from lesioncap.models.resnet import Backbone, Cbam
+from torch import nn
+
+
+def small_encoder(size, stride, ordinal=False):
+    backbone = BackboneConfig(None, stem=8, widths=(16, 16, 32, 32), depths=(1, 1, 1, 1), last_stride=stride)
+    return Encoder(LuxConfig(preprocessing=Preprocessing(size), backbone=backbone, ordinal_head=ordinal)).eval()
+
+
+@pytest.mark.parametrize(("size", "stride", "ordinal"), [(512, 2, False), (256, 1, True)])
+def test_closed_form_grad_cam_equals_autograd(size, stride, ordinal):
+    encoder, image = small_encoder(size, stride, ordinal), torch.randint(0, 256, (1, size, size, 3), dtype=torch.uint8)
+    field = torch.ones(1, 256)
+    encoder.centre.copy_(encoder.features(image).mean((0, 1)).detach())
+    maps = encoder.features(image).detach().requires_grad_()
+    logits = (encoder.head(maps) * field_share(field)).sum(1) + encoder.head.bias
+    for grade in range(4):
+        (gradient,) = torch.autograd.grad(logits[0, grade], maps, retain_graph=True)
+        wanted = (gradient.mean(1, keepdim=True) * maps).sum(2).relu()
+        encoding = encoder(image, field, torch.tensor([grade]))
+        torch.testing.assert_close(encoding.heat, wanted / wanted.max(), atol=1e-4, rtol=0)
+    assert encoding.visual.shape == (1, 256, 768)
+    torch.testing.assert_close(encoding.grade_logits, logits)
+
+
+def test_the_backbone_starts_as_the_pretrained_resnet(resnet_18):
+    from transformers import ResNetModel
+
+    ours, image = Backbone(resnet_18).eval(), torch.randn(1, 3, 96, 96)
+    load_resnet(ours, resnet_18)
+    wanted = ResNetModel.from_pretrained(resnet_18.pretrained).eval()(image, output_hidden_states=True).hidden_states
+    torch.testing.assert_close(ours(image), list(wanted[2:]), atol=1e-4, rtol=1e-4)
+
+
+def test_cbam_is_equation_1():
+    cbam, x = Cbam(32, 16), torch.randn(2, 32, 5, 7)
+    for parameter in cbam.parameters():
+        nn.init.normal_(parameter, std=0.3)
+    mlp = nn.Sequential(cbam.squeeze, nn.ReLU(), cbam.excite)
+    refined = x * 2 * (mlp(x.mean((2, 3))) + mlp(x.amax((2, 3)))).sigmoid()[..., None, None]
+    gate = cbam.spatial(torch.stack([refined.mean(1), refined.amax(1)], 1)).sigmoid()
+    torch.testing.assert_close(cbam(x), refined * 2 * gate)
+
+
+def test_merged_adapters_equal_unmerged():
+    network, x = nn.Sequential(nn.Conv2d(3, 6, 3, 2, 1), nn.Linear(4, 5)), torch.randn(2, 3, 8, 8)
+    before = network(x)
+    lowrank.adapt(network, 2, lambda name: True)
+    torch.testing.assert_close(network(x), before)
+    for layer in network:
+        nn.init.normal_(layer.up.weight)
+    wanted = network(x)
+    lowrank.merge(network)
+    torch.testing.assert_close(network(x), wanted)
+    assert isinstance(network[0], nn.Conv2d)
+
+
+def check_regions(heat):
+    """Against OpenCV's connected components."""
+    graph = GraphStage(GraphConfig(hidden=4), 16, 4).eval()(torch.randn(1, 256, 4), torch.from_numpy(heat)[None])
+    count, labels, _, centres = cv2.connectedComponentsWithStats(
+        (heat.reshape(16, 16) > 0.5).astype(np.uint8), connectivity=8
+    )
+    masses = np.bincount(labels.ravel(), heat)
+    for rank, label in enumerate(sorted(range(1, count), key=lambda label: -masses[label])[:8]):
+        assert np.array_equal(graph.owner[0] == rank, labels.ravel() == label)
+        assert graph.mass[0, rank].item() == pytest.approx(masses[label], rel=1e-5)
+        column, row = (3 * (centres[label] + 0.5) / 16 + 1e-9).astype(int)
+        assert graph.zone[0, rank] == 3 * row + column
+    assert (graph.mass > 0).sum() == graph.owner.max() + 1 == min(count - 1, 8)
+    assert graph.nodes.isfinite().all()
+
+
+@pytest.mark.parametrize("name", [name for name in heat_maps(16, 0) if name != "equal masses"])
+def test_regions_of_awkward_maps(name):
+    check_regions(heat_maps(16)[name])
+
+
+@given(st.integers(0, 9999), st.floats(0.7, 5))
+def test_regions_of_random_maps(seed, power):
+    check_regions((np.random.default_rng(seed).random(256) ** power).astype(np.float32))
+
+
+def test_edges_by_hand():
+    stage = GraphStage(GraphConfig(), 16, 2)
+    x, centroids = (
+        torch.tensor([[[1.0, 0], [1, 1], [-1, 0], [5, 5]]]),
+        torch.tensor([[[0, 0], [0.25, 0], [1, 1], [0, 0]]]),
+    )
+    near = 0.5 * np.exp(-1) + 0.5 * 0.5**0.5  # the third node's weights are negative, and the fourth is padding
+    wanted = np.array([[1, near, 0, 0], [near, 1, 0, 0], [0, 0, 1 + near, 0], [0, 0, 0, 0]]) / (1 + near)
+    np.testing.assert_allclose(stage.adjacency(x, centroids, torch.tensor([[1.0, 1, 1, 0]]))[0], wanted, atol=1e-6)
