@@ -102,6 +102,7 @@ def _parser() -> ArgumentParser:
     sub = command("calibrate", "commands", "Fit the suitability gate and make an int8 bundle that agrees with fp32.")
     sub.add_argument("model", metavar="BUNDLE", help="an fp32 bundle, or a reference model")
     sub.add_argument("--frames", type=_positive, default=400, help="the most frames to use (default: 400)")
+    sub.add_argument("--gate-margin", type=float, default=2.1, help="higher passes stranger frames (default: 2.1)")
     sub.add_argument("--keep-float", action="store_true", help="write an fp32 bundle with the gate and the ranges")
     data(sub, "train")
     output(sub, "bundle")

@@ -51,6 +51,7 @@ def calibrate(args: Namespace) -> int:
         vary=lambda frame: augment(frame, None, OTHER_SCOPES, rng, move=True)[0],
         synthetic=models.phantoms(_GATE_PHANTOMS),
         frames=args.frames,
+        gate_margin=args.gate_margin,
         keep_float=args.keep_float,
         overwrite=args.overwrite,
     )

@@ -24,7 +24,6 @@ from .ranges import measure_plan
 
 MIN_GRADE_AGREEMENT, MIN_TOKEN_AGREEMENT = 0.97, 0.99
 MIN_FRAMES = 20
-DEFAULT_FRAMES = 400
 _RANGE_FRAMES, _CHECK_FRAMES, _PROBE_FRAMES = 48, 150, 10
 Measure = Callable[[LuxPipeline, int | None], Match]
 
@@ -35,8 +34,9 @@ def calibrate(
     target: Path,
     *,
     vary: Callable[[np.ndarray], np.ndarray],
-    synthetic: Sequence[np.ndarray] = (),
-    frames: int = DEFAULT_FRAMES,
+    synthetic: Sequence[np.ndarray],
+    frames: int,
+    gate_margin: float,
     keep_float: bool = False,
     overwrite: bool = False,
 ) -> Plan:
@@ -47,12 +47,14 @@ def calibrate(
     """
     if source.manifest.precision != "fp32":
         raise ModelError(f"{source.folder} is {source.manifest.precision}; calibrate the model's fp32 bundle.")
+    if not 1 <= gate_margin <= 10:
+        raise InputError(f"The gate's margin must be from 1 to 10, not {gate_margin}.")
     if not keep_float and target.resolve() == source.folder.resolve():
         raise InputError("An int8 bundle cannot become float again, so it may not replace its source; change --out.")
     with new_bundle(target, overwrite) as folder:
         files = _usable_files(source, samples, frames)
         pipeline = open_pipeline(source)
-        gate = fit_gate(pipeline, _progress(files, "gate"), synthetic, vary)
+        gate = fit_gate(pipeline, _progress(files, "gate"), synthetic, vary, gate_margin)
         # The frames that set the ranges are not those that judge them.
         split = min(_RANGE_FRAMES, len(files) // 3)
         views = [prepare(read_frame(file), source.manifest.preprocessing) for file in files[: split + _CHECK_FRAMES]]

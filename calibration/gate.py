@@ -10,8 +10,7 @@ from ..engine.gate import Gate
 from ..engine.lux import LuxPipeline
 from ..engine.preprocess import prepare
 
-# Limits as multiples of the median calibration frame's. docs/bundles.md says how they were chosen.
-DISTANCE_MARGIN, SHARPNESS_MARGIN = 2.3, 0.2
+_SHARPNESS_MARGIN = 0.2  # of the median calibration frame's
 _SHRINKAGE = 0.2  # of the mean variance, added to each: there may be fewer frames than channels
 _FOLDS = 5
 
@@ -21,8 +20,12 @@ def fit_gate(
     files: Iterable[Path],
     synthetic: Sequence[np.ndarray],
     vary: Callable[[np.ndarray], np.ndarray],
+    margin: float,
 ) -> Gate:
-    """Each frame also enters varied, since a gate fitted to one site's scopes would refuse every other's."""
+    """Each frame also enters varied, since a gate fitted to one site's scopes would refuse every other's.
+
+    The gate passes frames up to `margin` times as far out as the median one.
+    """
     workspace = pipeline.workspace()
 
     def measure(frame: np.ndarray) -> tuple[np.ndarray, float]:
@@ -38,8 +41,8 @@ def fit_gate(
     for held in range(_FOLDS):
         gate = Gate(*_gaussian(np.vstack([real[fold != held], varied[fold != held], *drawn])), 0, 0)
         distances += [gate.distance(descriptor) for descriptor in real[fold == held]]
-    limit = max(DISTANCE_MARGIN * np.median(distances), np.percentile(distances, 98))
-    floor = SHARPNESS_MARGIN * np.median(sharpness)
+    limit = max(margin * np.median(distances), np.percentile(distances, 98))
+    floor = _SHARPNESS_MARGIN * np.median(sharpness)
     return Gate(*_gaussian(np.vstack([real, varied, *drawn])), float(limit), float(floor))
 
 

@@ -20,6 +20,7 @@ from ..engine.search import rewind
 from ..models.backend import torch_pipeline
 from ..models.checkpoint import Header, write_tensors
 from ..models.lux import Lux
+from .rounding import round_backbone
 from .stage import export_stage
 
 _STAGE_TOLERANCE = {"fp32": 1e-3, "fp16": 5e-2}  # of an output's largest value
@@ -51,6 +52,8 @@ def export_bundle(
         # The answers are recorded before any change to fp16, so that an fp16 bundle is held to fp32's.
         golden.write_cases(folder, frames, torch_pipeline(model, header))
         if fp16 and model.precision != "fp16":
+            views = [prepare(frame, model.config.preprocessing) for frame in frames]
+            round_backbone(model.encoder, torch.from_numpy(np.stack([view.image for view in views])))
             model.to_fp16()
         state = {name: _narrow(value) if compact else value for name, value in model.state_dict().items()}
         write_tensors(folder / WEIGHTS, state, {})
