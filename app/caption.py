@@ -41,10 +41,10 @@ def demo(args: Namespace) -> int:
     args.out.mkdir(parents=True, exist_ok=True)
     statuses: Counter[str] = Counter()
     print("Synthetic phantom frames, drawn by code:")
-    for mes, frame in zip(_DEMO_SCORES, phantoms(_DEMO_SCORES), strict=True):
+    for number, frame in enumerate(phantoms(_DEMO_SCORES), 1):
         result = captioner.caption(frame)
         statuses[result.status] += 1
-        path = _save_new(draw_overlay(frame, result, "Synthetic frame. "), args.out, f"synthetic-mes{mes}")
+        path = _save_new(draw_overlay(frame, result, "Synthetic frame. "), args.out, f"synthetic-{number}")
         print(as_text(result, str(path)))
     _summarise(captioner, statuses)
     return 0

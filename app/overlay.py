@@ -19,7 +19,7 @@ def draw_overlay(frame: np.ndarray, result: Result, note: str = "") -> Image.Ima
     if result.heat is not None and result.field is not None:
         left, top, right, bottom = (round(edge * scale) for edge in result.field)
         field = picture[top:bottom, left:right]
-        alpha = 0.4 * cv2.resize(result.heat, field.shape[1::-1])[..., None] ** 2
+        alpha = 0.25 * cv2.resize(result.heat, field.shape[1::-1])[..., None] ** 2
         field[...] = field + alpha * (np.array(PALETTE[0], np.float32) - field)
     for index, region in enumerate(result.regions):
         polygons = [((np.array(polygon) + 0.5) * scale).astype(np.int32) for polygon in region.polygons]

@@ -22,13 +22,14 @@ class Augmentation(Settings, frozen=True):
     zoom: Share = 0.0
     colour: Share = 0.0
     soften: Share = 0.0
+    fringe: Share = 0.0  # fine colour detail, which video has and a small JPEG has lost
     furniture: Share = 0.0  # insets and burnt-in text
     move_captioned: bool = False  # turning or cropping falsifies a given caption that names a position
 
 
 # What the suitability gate should let pass, beyond the calibration frames themselves.
 OTHER_SCOPES = Augmentation(
-    jitter=0.7, turn=0, elastic=0, noise=0, quarter_turns=True, zoom=1, colour=1, soften=0.6, furniture=0.4
+    jitter=0.7, turn=0, elastic=0, noise=0, quarter_turns=True, zoom=1, colour=1, soften=0.6, fringe=0.4, furniture=0.4
 )
 
 
@@ -41,6 +42,10 @@ def augment(
     frame = _relight(frame, settings, rng)
     if rng.random() < settings.soften:
         frame = _soften(frame, rng)
+    if settings.fringe and rng.random() < settings.fringe:
+        planes = [np.roll(plane, tuple(rng.integers(-1, 2, 2)), (0, 1)) for plane in cv2.split(frame)]
+        share = rng.uniform(0.1, 0.5)
+        frame = cv2.addWeighted(cv2.merge(planes), share, frame, 1 - share, 0)
     if rng.random() < settings.furniture:
         frame = add_furniture(frame, rng)
     return frame, mask
