@@ -1,5 +1,6 @@
 """The command line's grammar, and the one place where an error becomes a sentence and an exit code."""
 
+import io
 import os
 import sys
 from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError
@@ -13,6 +14,8 @@ DEFAULT_MODEL_HELP = "a reference model's name or a bundle's folder (default: lu
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a file's name may not fit the terminal's encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
     # PyTorch then asks for huge pages, which saves a third of a training step on a CPU.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     from ..engine.errors import LesioncapError

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from .graphs import CONTRIB, add_node, constant, replace
+from .graphs import CONTRIB, add_node, constant, operand, replace
 from .plan import Plan
 from .residual import fold_sums
 from .weights import Convolution, Ranges, equalise, lookup, read_convolutions
@@ -125,8 +125,7 @@ class _Editor:
 
     def convolution(self, node: ir.Node, convolution: Convolution) -> None:
         self.quantize_input(node, 0)
-        assert node.inputs[0] is not None
-        step = self.parameters(node.inputs[0])[0]
+        step = self.parameters(operand(node))[0]
         # A dead channel has weights near 0, and a bias that would overflow int32 at their scale.
         codes, scale, bias = convolution.quantized(least=np.abs(convolution.bias).clip(1e-3) / step / 2**29)
         arrays = (codes, scale), ((bias / (step * scale)).round().astype(np.int32), step * scale)

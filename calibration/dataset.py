@@ -6,6 +6,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from unicodedata import normalize
 
 import numpy as np
 
@@ -83,7 +84,13 @@ def select(samples: list[Sample], split: str) -> list[Sample]:
 
 
 def _split(text: str) -> str | None:
-    return _SPLITS.get(text.lower(), text.lower()) or None
+    name = _keyword(text)
+    return _SPLITS.get(name, name) or None
+
+
+def _keyword(text: str) -> str:
+    """A split or a group however it was typed: a spreadsheet turns patient 12 into 12.0."""
+    return normalize("NFKC", text).lower().removesuffix(".0").rstrip(".")
 
 
 def _from_folders(root: Path, file: Path) -> Sample:
@@ -110,7 +117,9 @@ def _from_table(table: Path) -> list[Sample]:
         file = _existing(table.parent, row["file"], where)
         mask = _existing(table.parent, row["mask"], where) if row.get("mask") else None
         caption = " ".join(row.get("caption", "").split()) or None
-        sample = Sample(file, grade, caption, mask, row.get("group") or None, _split(row.get("split", "")))
+        sample = Sample(
+            file, grade, caption, mask, _keyword(row.get("group", "")) or None, _split(row.get("split", ""))
+        )
         if samples.setdefault(file, sample) != sample:
             raise InputError(f"{where}: {row['file']} is listed twice, with different labels.")
     return list(samples.values())

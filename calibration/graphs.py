@@ -60,3 +60,15 @@ def save(model: ir.Model, path: Path) -> None:
     TopologicalSortPass()(model)
     RemoveUnusedNodesPass()(model)
     ir.save(model, path, external_data=path.with_suffix(".data").name)
+
+
+def operand(node: ir.Node, index: int = 0) -> ir.Value:
+    value = node.inputs[index]
+    assert value is not None
+    return value
+
+
+def producer(value: ir.Value) -> ir.Node:
+    node = value.producer()
+    assert node is not None
+    return node

@@ -10,7 +10,7 @@ import re
 import numpy as np
 import onnx_ir as ir
 
-from .graphs import add_node
+from .graphs import add_node, operand, producer
 from .plan import Plan
 from .weights import Convolution, Ranges, channel_scale, lookup
 
@@ -22,19 +22,13 @@ def fold_sums(graph: ir.Graph, convolutions: Convolutions, plan: Plan, ranges: R
     """Call it after `equalise`. It applies to bottleneck blocks, whose last convolution is 1x1 like a shortcut."""
     scales: dict[ir.Value, np.ndarray] = {}  # what each equalised block output has been divided by
     for node in [node for node in graph if _EARLY_SUM.match(node.name or "")]:
-        branch, source = node.inputs
-        main = branch.producer() if branch else None
-        if main is None or source is None or convolutions[main].weight.shape[2] != 1:
+        main = producer(operand(node))
+        if convolutions[main].weight.shape[2] != 1:
             continue
-        source, shortcut = _shortcut(graph, node, source, convolutions, plan, scales)
+        source, shortcut = _shortcut(graph, node, convolutions, plan, scales)
         # Joined maps share one range, so the branch's is stretched to the shortcut's.
-        ours, inner, (_, top) = convolutions[main], main.inputs[0], lookup(source, ranges)
-        assert (
-            inner is not None
-            and (relu := inner.producer())
-            and relu.inputs[0]
-            and (middle := relu.inputs[0].producer())
-        )
+        ours, inner, (_, top) = convolutions[main], operand(main), lookup(source, ranges)
+        middle = producer(operand(producer(inner)))  # through its ReLU
         stretch = np.full(len(ours.mean), 1 / top, np.float32)
         convolutions[middle].shrink_outputs(stretch)
         ours.expect_shrunk(stretch)
@@ -56,24 +50,19 @@ def fold_sums(graph: ir.Graph, convolutions: Convolutions, plan: Plan, ranges: R
 
 
 def _shortcut(
-    graph: ir.Graph,
-    node: ir.Node,
-    source: ir.Value,
-    convolutions: Convolutions,
-    plan: Plan,
-    scales: dict[ir.Value, np.ndarray],
+    graph: ir.Graph, node: ir.Node, convolutions: Convolutions, plan: Plan, scales: dict[ir.Value, np.ndarray]
 ) -> tuple[ir.Value, Convolution]:
     """The map that a sum's shortcut reads, at the sum's size, and the 1x1 convolution that it applies."""
-    projection = source.producer()
+    source = operand(node, 1)
+    projection = producer(source)
     if projection not in convolutions:
         mean = lookup(source, plan.means)
         identity = Convolution(np.eye(len(mean), dtype=np.float32)[..., None, None], 0 * mean, mean)
         identity.expect_shrunk(scales.get(source, np.ones_like(mean)))
         return source, identity
-    assert projection is not None and projection.inputs[0] is not None
-    source, strides = projection.inputs[0], list(projection.attributes.get_ints("strides", (1, 1)))
+    source, strides = operand(projection), list(projection.attributes.get_ints("strides", (1, 1)))
     if strides[0] > 1:
-        before = node.inputs[0].producer() if node.inputs[0] else None
+        before = producer(operand(node))
         source = add_node(
             graph, "MaxPool", f"{node.name}:every", source, kernel_shape=[1, 1], strides=strides, before=before
         )

@@ -1,6 +1,7 @@
 """The backbone as TensorRT takes int8: symmetric Q/DQ pairs before each convolution, from the CPU form's ranges."""
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -22,7 +23,7 @@ def write_symmetric_encoder(bundle: Bundle, target: Path) -> None:
         convolution.write(graph, node, real)
     pairs: dict[ir.Value | None, ir.Value] = {}
 
-    def pair(value: ir.Value | np.ndarray, name: str, scale: np.ndarray, **axis: int) -> ir.Value:
+    def pair(value: ir.Value | np.ndarray, name: str, scale: np.ndarray, **axis: Any) -> ir.Value:
         parameters = (scale.astype(real), np.zeros(scale.shape, np.int8))
         code = add_node(graph, "QuantizeLinear", f"{name}:Q", value, *parameters, **axis)
         return add_node(graph, "DequantizeLinear", f"{name}:DQ", code, *parameters, **axis)

@@ -69,13 +69,13 @@ def lookup(value: ir.Value | None, table: dict) -> np.ndarray:
 
 
 def read_convolutions(graph: ir.Graph, plan: Plan) -> dict[ir.Node, Convolution]:
-    return {
-        node: Convolution(
-            *(np.array(constant(v), np.float32) for v in node.inputs[1:]), lookup(node.inputs[0], plan.means)
-        )
-        for node in graph
-        if is_convolution(node)
-    }
+    convolutions = {}
+    for node in filter(is_convolution, graph):
+        node.resize_inputs(3)  # the exporter drops a bias of zeros
+        weight, bias = np.array(constant(node.inputs[1]), np.float32), constant(node.inputs[2])
+        bias = np.zeros(len(weight), np.float32) if bias is None else bias.astype(np.float32)
+        convolutions[node] = Convolution(weight, bias, lookup(node.inputs[0], plan.means))
+    return convolutions
 
 
 def channel_scale(peaks: np.ndarray) -> np.ndarray:

@@ -1,6 +1,8 @@
 import csv
 import os
 import shutil
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -15,6 +17,8 @@ from lesioncap.models.pretrained import fetch
 from lesioncap.training.phantom import draw_phantom
 from PIL import Image
 
+# `python -m pytest` puts the checkout on the path, where our `kernels` folder would hide the one Transformers uses.
+sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != Path(__file__).resolve().parent.parent]
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")

@@ -4,16 +4,24 @@ import subprocess
 import sys
 
 import msgspec
+import numpy as np
 import onnx
 import pytest
+import torch
 from lesioncap.app.cli import main
 from lesioncap.calibration import calibrate
 from lesioncap.calibration.agreement import Match, Reference
 from lesioncap.calibration.plan import Plan
-from lesioncap.calibration.quantize import open_pipeline
+from lesioncap.calibration.quantize import open_pipeline, write_int8
+from lesioncap.calibration.ranges import measure_plan
 from lesioncap.engine import Captioner, ModelError
 from lesioncap.engine.bundle import CALIBRATION
 from lesioncap.engine.preprocess import prepare
+from lesioncap.export.bundle import export_bundle
+from lesioncap.models.checkpoint import Header
+from lesioncap.models.lux import Lux
+from lesioncap.training.captions import make_tokenizer
+from lesioncap.training.recipe import read_recipe
 
 QEMU = shutil.which("qemu-x86_64-static") or shutil.which("qemu-x86_64")
 
@@ -80,3 +88,28 @@ for claimed in (machine.has_vnni(), True):
         [QEMU, "-cpu", "Haswell", sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True
     )
     assert done.stdout.split() == ["127", "64"], done.stderr  # right, and saturated without the guard
+
+
+def test_a_bottleneck_backbone_with_lopsided_channels_survives_int8(recipe_file, frames, tmp_path):
+    """The paper's kind of block, whose early sums are folded, with channels scaled up to 30 times apart."""
+    config = read_recipe(str(recipe_file)).model
+    backbone = msgspec.structs.replace(config.backbone, depths=(2, 2, 1, 1))
+    model = Lux(msgspec.structs.replace(config, backbone=backbone), make_tokenizer(config.decoder, [])).finalize()
+    for name, layer in model.encoder.backbone.named_modules():
+        if name.endswith("convolution"):
+            torch.nn.init.kaiming_normal_(layer.weight)
+    first, second = (layer.convolution for layer in model.encoder.backbone.stages[0][0].layer[:2])
+    first.weight[0] *= 30
+    second.weight[:, 0] /= 30
+    source = export_bundle(model, Header("bottleneck", model.config), tmp_path / "float", frames[:1])
+    views = [prepare(frame, config.preprocessing) for frame in frames]
+    (tmp_path / "int8").mkdir()
+    quantized = write_int8(source, measure_plan(source, views), tmp_path / "int8")
+    assert operators(quantized, "encoder").count("Concat") == operators(source, "encoder").count("Concat") + 4
+
+    def visual(bundle):
+        pipeline = open_pipeline(bundle)
+        return pipeline.workspace().read("visual", pipeline.encode(views[:4], pipeline.workspace()))
+
+    wanted = visual(source)
+    assert 0 < np.abs(visual(quantized) - wanted).mean() < 0.04 * np.abs(wanted).mean()

@@ -27,6 +27,7 @@ def read(tmp_path):
         "FILE; MES ;Caption;Split\nim\\a.png;2,0;Erosions, no ulcer.;Training\nim\\b.png;0 \u2013 1;;TEST\n",
         "split\tnote\tmes\tfile\tcaption\ntrain\tx\tMayo 2\tim/a.png\tErosions,  no ulcer.\ntest\t\t0/1\tim/b.png\n",
         CLEAN + CLEAN,
+        CLEAN.replace("train", "Train."),
     ],
 )
 def test_a_table_as_people_save_it(read, tmp_path, text):
