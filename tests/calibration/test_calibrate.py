@@ -104,7 +104,9 @@ def test_a_bottleneck_backbone_with_lopsided_channels_survives_int8(recipe_file,
     source = export_bundle(model, Header("bottleneck", model.config), tmp_path / "float", frames[:1])
     views = [prepare(frame, config.preprocessing) for frame in frames]
     (tmp_path / "int8").mkdir()
-    quantized = write_int8(source, measure_plan(source, views), tmp_path / "int8")
+    # At 64 px the int8 stem's grey padding reaches every cell, and would hide what is tested here.
+    plan = msgspec.structs.replace(measure_plan(source, views), float_parts=("encoder.backbone.stem",))
+    quantized = write_int8(source, plan, tmp_path / "int8")
     assert operators(quantized, "encoder").count("Concat") == operators(source, "encoder").count("Concat") + 4
 
     def visual(bundle):
