@@ -14,7 +14,7 @@ from .backend import Backend
 from .bundle import GATE, Bundle
 from .devices import open_backend, precision_for
 from .errors import InputError
-from .frames import Source, read_frame, read_frames, source_name
+from .frames import Frame, Source, Unreadable, open_frames, read_frame, source_name
 from .gate import Gate, refuse_descriptor, refuse_view
 from .golden import verify, verify_once
 from .lux import MAX_BATCH, LuxPipeline
@@ -31,6 +31,7 @@ class _Job:
     seconds: float  # to read and prepare it
     view: View | None
     refusal: str | None
+    time_s: float | None = None
 
 
 class Captioner:
@@ -58,7 +59,7 @@ class Captioner:
 
     def caption(
         self,
-        frame: Source,
+        frame: Source | Frame,
         *,
         beams: int | None = None,
         min_tokens: int = 0,
@@ -72,11 +73,12 @@ class Captioner:
         an fp32 caption; no bundle holds a draft table, so decoding is token by token.
         """
         search, started = self._search(beams, min_tokens, max_tokens), time.perf_counter()
-        return self._run([self._job(source_name(frame), 0, read_frame(frame, bgr), started)], search)[0]
+        whole = frame if isinstance(frame, Frame) else Frame(read_frame(frame, bgr), source_name(frame))
+        return self._run([self._job(whole, started)], search)[0]
 
     def caption_many(
         self,
-        frames: Iterable[Source],
+        frames: Iterable[Source | Frame | Unreadable],
         *,
         beams: int | None = None,
         min_tokens: int = 0,
@@ -103,19 +105,26 @@ class Captioner:
         search.check(defaults.max_tokens)
         return search
 
-    def _jobs(self, sources: Iterable[Source], bgr: bool) -> Iterator[_Job]:
+    def _jobs(self, sources: Iterable[Source | Frame | Unreadable], bgr: bool) -> Iterator[_Job]:
         for source in sources:
-            name, index, started = source_name(source), 0, time.perf_counter()
+            index, started = 0, time.perf_counter()
+            if isinstance(source, Unreadable):
+                yield _Job(source.source, source.index, 0, None, source.reason)
+                continue
+            if isinstance(source, Frame):
+                yield self._job(source, started)
+                continue
             try:
-                for frame in read_frames(source, bgr):
-                    yield self._job(name, index, frame, started)
+                for frame in open_frames(source, bgr):
+                    yield self._job(frame, started)
                     index, started = index + 1, time.perf_counter()
             except InputError as error:
-                yield _Job(name, index, time.perf_counter() - started, None, str(error))
+                yield _Job(source_name(source), index, time.perf_counter() - started, None, str(error))
 
-    def _job(self, source: str | None, index: int, frame: np.ndarray, started: float) -> _Job:
-        view = prepare(frame, self.bundle.manifest.preprocessing)
-        return _Job(source, index, time.perf_counter() - started, view, refuse_view(view, self._gate))
+    def _job(self, frame: Frame, started: float) -> _Job:
+        view = prepare(frame.pixels, self.bundle.manifest.preprocessing)
+        refusal = refuse_view(view, self._gate)
+        return _Job(frame.source, frame.index, time.perf_counter() - started, view, refusal, frame.time_s)
 
     def _run(self, jobs: list[_Job], search: Search) -> list[Result]:
         views = [job.view for job in jobs if job.view and not job.refusal]
@@ -143,5 +152,5 @@ class Captioner:
                 "notice": NOTICE,
             }
             fields["status"] = "error" if job.view is None else "unsuitable" if reason else "ok"
-            results.append(Result(job.source, job.frame, reason=reason, **fields))
+            results.append(Result(job.source, job.frame, reason=reason, time_s=job.time_s, **fields))
         return results

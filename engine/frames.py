@@ -2,7 +2,8 @@
 
 import io
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -19,6 +20,36 @@ class CudaArray(Protocol):
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]: ...
+
+
+@dataclass(frozen=True)
+class Scale:
+    """The size of a pixel within a box of the frame: left, top, right, bottom, the last two exclusive."""
+
+    mm_per_pixel: tuple[float, float]  # across and down
+    box: tuple[int, int, int, int] | None = None  # None is the whole frame
+
+
+@dataclass(frozen=True, eq=False)
+class Frame:
+    """A picture with what is known about it."""
+
+    pixels: np.ndarray  # RGB
+    source: str | None = None
+    index: int = 0  # within its source
+    time_s: float | None = None
+    scales: tuple[Scale, ...] = ()
+    findings: Mapping[str, object] | None = None  # for a dual-branch model
+    mask: "Source | None" = None  # for PlaqueCap, in place of the segmenter's
+
+
+@dataclass(frozen=True)
+class Unreadable:
+    """Stands where a frame could not be read, and becomes a result with status `error`."""
+
+    source: str | None
+    index: int
+    reason: str
 
 
 Source = str | os.PathLike[str] | bytes | Image.Image | np.ndarray | CudaArray
@@ -41,6 +72,12 @@ def image_files(folder: Path) -> list[Path]:
         and not any(part.startswith(".") for part in path.relative_to(folder).parts)
         and not path.is_dir()
     )
+
+
+def open_frames(source: Source, bgr: bool = False) -> Iterator[Frame]:
+    """Each frame of a source, with its time and scale. What cannot be read raises `InputError`."""
+    for index, pixels in enumerate(read_frames(source, bgr)):
+        yield Frame(pixels, source_name(source), index)
 
 
 def read_frames(source: Source, bgr: bool = False) -> Iterator[np.ndarray]:
