@@ -2,8 +2,8 @@
 
 import csv
 import io
-import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from unicodedata import normalize
@@ -12,12 +12,9 @@ import numpy as np
 
 from ..engine.errors import InputError
 from ..engine.frames import image_files, read_frame
+from ..engine.supplied import BLANK, VALUES, check_findings, finding_name, parse_grade
 
-_COLUMNS = ("file", "mes", "caption", "mask", "group", "split")
-_GRADE = re.compile(
-    r"(?:(?:ulcerative[-_ ]colitis|mayo|mes|grade|score)[-_ ]*)*([0-3])(?:[.,]0+)?(?:\s*[-\u2013/_]\s*([0-3]))?"
-)
-_UNLABELLED = {"", "na", "n/a", "nan", "none", "null", "-"}
+_COLUMNS = ("file", "mes", "caption", "mask", "group", "split", "mm per pixel", *VALUES)
 _SPLITS = {
     **dict.fromkeys(("train", "training", "train_and_validation_sets"), "train"),
     **dict.fromkeys(("val", "valid", "validation"), "validation"),
@@ -33,6 +30,13 @@ class Sample:
     mask: Path | None = None
     group: str | None = None
     split: str | None = None
+    findings: tuple[tuple[str, str], ...] = ()  # supplied to a dual-branch model
+    mm_per_pixel: float | None = None
+
+    @property
+    def plaque_captions(self) -> list[str]:
+        """An IVUS frame's captions, from its largest plaque down."""
+        return [text.strip() for text in self.caption.split("|")] if self.caption else []
 
     def target(self, labels: Sequence[str]) -> np.ndarray:
         """The share of each label: all zero with no grade, and a half each for a grade between two."""
@@ -52,14 +56,6 @@ class Sample:
         if mask.shape != shape[:2]:
             raise InputError(f"{self.mask} is not the size of its frame, {shape[1]} x {shape[0]}.")
         return mask > (mask.max() // 8)
-
-
-def parse_grade(text: str) -> tuple[int, ...] | None:
-    """The scores that `2`, `Mayo 2` or `0-1` covers, or None if the text is no grade."""
-    match = _GRADE.fullmatch(text.strip().lower())
-    if match is None:
-        return None
-    return tuple(range(int(match[1]), int(match[2] or match[1]) + 1)) or None
 
 
 def read_samples(folder: Path) -> list[Sample]:
@@ -111,18 +107,30 @@ def _from_table(table: Path) -> list[Sample]:
     for line, row in _rows(table, text):
         where = f"{table}, line {line}"
         mes = row.get("mes", "")
-        grade = () if mes.lower() in _UNLABELLED else parse_grade(mes)
+        grade = () if mes.lower() in {*BLANK, "none"} else parse_grade(mes)
         if grade is None:
             raise InputError(f"{where}: `{mes}` is not a grade such as 2 or 0-1 (a spreadsheet may have made a date).")
         file = _existing(table.parent, row["file"], where)
         mask = _existing(table.parent, row["mask"], where) if row.get("mask") else None
         caption = " ".join(row.get("caption", "").split()) or None
-        sample = Sample(
-            file, grade, caption, mask, _keyword(row.get("group", "")) or None, _split(row.get("split", ""))
-        )
+        try:
+            findings = tuple(check_findings({name: row.get(name) for name in VALUES}).items())
+        except InputError as error:
+            raise InputError(f"{where}: {error}") from None
+        group, scale = _keyword(row.get("group", "")) or None, _scale(row.get("mm per pixel", ""), where)
+        sample = Sample(file, grade, caption, mask, group, _split(row.get("split", "")), findings, scale)
         if samples.setdefault(file, sample) != sample:
             raise InputError(f"{where}: {row['file']} is listed twice, with different labels.")
     return list(samples.values())
+
+
+def _scale(text: str, where: str) -> float | None:
+    if text.lower() in BLANK:
+        return None
+    with suppress(ValueError):
+        if 0 < (scale := float(text.replace(",", "."))) <= 1:
+            return scale
+    raise InputError(f"{where}: mm_per_pixel must be a number above 0 and up to 1, not `{text}`.")
 
 
 def _rows(table: Path, text: str) -> list[tuple[int, dict[str, str]]]:
@@ -137,7 +145,7 @@ def _rows(table: Path, text: str) -> list[tuple[int, dict[str, str]]]:
             lines = [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
         except csv.Error as error:
             raise InputError(f"{table}, line {reader.line_num}: a quote is unclosed or misplaced ({error}).") from None
-        lowered = [[cell.lower() for cell in cells] for _, cells in lines]
+        lowered = [[finding_name(cell) for cell in cells] for _, cells in lines]
         start = next((index for index, cells in enumerate(lowered) if "file" in cells), None)
         if start is None:
             continue

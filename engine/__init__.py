@@ -1,7 +1,19 @@
 """The runtime: frames in, captions out. It needs neither PyTorch nor a network."""
 
 from .captioner import Captioner
-from .errors import DeviceError, InputError, LesioncapError, ModelError
-from .result import Result
+from .errors import Cancelled, DeviceError, InputError, LesioncapError, ModelError, TimedOut
+from .frames import Frame
+from .result import Result, Token
 
-__all__ = ["Captioner", "DeviceError", "InputError", "LesioncapError", "ModelError", "Result"]
+__all__ = [
+    "Cancelled",
+    "Captioner",
+    "DeviceError",
+    "Frame",
+    "InputError",
+    "LesioncapError",
+    "ModelError",
+    "Result",
+    "TimedOut",
+    "Token",
+]

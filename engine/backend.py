@@ -2,12 +2,15 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 
 Buffer = Any  # the back end's own array type; slicing its first axis gives a view
 Run = Callable[[], None]
+SIDE_STAGE = "segment"  # the one stage that may run beside another
+GPU_ROWS = 8
 
 
 class Backend(ABC):
@@ -17,6 +20,8 @@ class Backend(ABC):
     device: str  # "cpu" or "cuda"
     precision: str  # what really runs
     identity: str  # the runtime, its version and the hardware: what a passed golden check holds for
+    rows = 16  # frames or captions at once
+    overlaps = False  # whether `beside` gains anything
 
     @abstractmethod
     def allocate(self, shape: tuple[int, ...], dtype: str) -> Buffer:
@@ -45,6 +50,17 @@ class Backend(ABC):
     def current_stream(self) -> int:
         """The CUDA stream that a GPU back end queues its work on."""
         raise NotImplementedError
+
+    def beside(self, side: Run, main: Run) -> Run:
+        """Runs SIDE_STAGE and other work at the same time. What is queued next waits for both."""
+
+        def both() -> None:
+            with ThreadPoolExecutor(1) as pool:
+                other = pool.submit(side)
+                main()
+                other.result()
+
+        return both
 
     def fuse(self, run: Run) -> Run:
         """The same work, for calling many times. A GPU back end captures it as a CUDA graph."""

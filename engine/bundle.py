@@ -16,12 +16,14 @@ from .files import atomic, sha256
 from .preprocess import Preprocessing
 from .settings import Settings
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST, TOKENIZER, WEIGHTS = "manifest.json", "tokenizer.json", "weights.safetensors"
-GATE, CALIBRATION = "gate.safetensors", "calibration.json"
+GATE, CALIBRATION, PHRASES = "gate.safetensors", "calibration.json", "phrases.json"
+REFINER = "refiner-"  # before the names of a second decoder's stages
 
 FileName = Annotated[str, msgspec.Meta(pattern=r"^\w[\w.-]*$")]  # so that no entry leads out of the folder
 Precision = Literal["fp32", "fp16", "int8"]
+RegionKind = Literal["evidence", "lesion", "plaque"]
 
 
 class TensorSpec(Settings, frozen=True):
@@ -42,15 +44,21 @@ class Decoding(Settings, frozen=True):
     max_tokens: int
     beams: int = 1
     length_penalty: float = 1.0
+    start: int = 0  # T5's padding and end tokens
+    end: int = 1
+    soft_tokens: int = 0  # the length of a soft prefix, which fills the cache's first slots
+
+    def slots(self, beams: int) -> int:
+        return self.soft_tokens + beams * self.max_tokens
 
 
 class Manifest(Settings, frozen=True):
     format: int
     name: str
-    family: Literal["lux"]
+    family: Literal["lux", "dual", "plaquecap"]
     precision: Precision
     labels: tuple[str, ...]
-    region_kind: Literal["evidence", "lesion"]  # for a diseased grade
+    region_kind: RegionKind  # for a diseased grade
     preprocessing: Preprocessing
     decoding: Decoding
     stages: dict[FileName, StageSpec]
@@ -94,6 +102,10 @@ class Bundle:
 
     def tokenizer(self) -> Tokenizer:
         return Tokenizer.from_buffer(self.path(TOKENIZER).read_bytes())
+
+    def phrases(self) -> list[list[int]] | None:
+        listed = PHRASES in self.manifest.files
+        return msgspec.json.decode(self.path(PHRASES).read_bytes(), type=list[list[int]]) if listed else None
 
     def calibration_files(self) -> list[Path]:
         return [self.folder / name for name in (GATE, CALIBRATION) if name in self.manifest.files]

@@ -1,48 +1,44 @@
 """The public entry point."""
 
-import threading
+import gc
 import time
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections import deque
+from collections.abc import AsyncIterator, Callable, Generator, Iterable, Iterator
+from contextlib import closing
 from itertools import islice
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
 import numpy as np
 
+from . import golden
 from .backend import Backend
-from .bundle import GATE, Bundle
+from .bundle import Bundle
 from .devices import open_backend, precision_for
-from .errors import InputError
-from .frames import Frame, Source, Unreadable, open_frames, read_frame, source_name
-from .gate import Gate, refuse_descriptor, refuse_view
-from .golden import verify, verify_once
-from .lux import MAX_BATCH, LuxPipeline
-from .preprocess import View, prepare
-from .result import NOTICE, Result
+from .errors import Cancelled, InputError, LesioncapError
+from .families import open_pipeline
+from .frames import Frame, Source, Unreadable
+from .jobs import Job, ahead, many_jobs, one_job
+from .machine import return_memory
+from .options import Options, Request
+from .pipeline import Pipeline
+from .result import NOTICE, Result, Token
+from .scheduler import Task
 from .search import Search
 from .store import DEFAULT_MODEL, locate
+from .supplied import check_findings
 
-
-@dataclass(frozen=True)
-class _Job:
-    source: str | None
-    frame: int
-    seconds: float  # to read and prepare it
-    view: View | None
-    refusal: str | None
-    time_s: float | None = None
+_POLL = 0.02  # seconds between a waiting thread's looks at its deadline and its cancel flag
 
 
 class Captioner:
-    """Captions frames with one model. Threads may share it: their frames take turns in the network."""
+    """Captions frames with one model. Threads and tasks may share it: frames that meet are batched."""
 
     def __init__(self, bundle: Bundle, backend: Backend) -> None:
-        self.bundle, self.backend = bundle, backend
-        self._pipeline = LuxPipeline(bundle.manifest, bundle.tokenizer(), backend)
-        self._gate = Gate.read(bundle.path(GATE)) if GATE in bundle.manifest.files else None
-        self._lock = threading.Lock()
-        verify_once(bundle, self._pipeline)
+        self.bundle = bundle
+        self._pipeline: Pipeline | None = open_pipeline(bundle, backend, gated=True)
+        self._setup = {"precision": backend.precision, "backend": backend.name, "device": backend.device}
+        golden.verify_once(bundle, self._pipeline)
 
     @classmethod
     def load(
@@ -57,100 +53,159 @@ class Captioner:
             *open_backend(Bundle.open(locate(model, precision_for(model, device, backend))), device, backend, threads)
         )
 
-    def caption(
-        self,
-        frame: Source | Frame,
-        *,
-        beams: int | None = None,
-        min_tokens: int = 0,
-        max_tokens: int | None = None,
-        drafts: bool = True,
-        bgr: bool = False,
-    ) -> Result:
-        """Captions a path, a file's bytes, a PIL image or an RGB array (BGR with `bgr`).
+    @property
+    def pipeline(self) -> Pipeline:
+        if (pipeline := self._pipeline) is None:
+            raise LesioncapError("This Captioner is closed; load the model again.")
+        return pipeline
 
-        An unreadable frame raises `InputError`. `drafts` permits drafted decoding, which never changes
-        an fp32 caption; no bundle holds a draft table, so decoding is token by token.
-        """
-        search, started = self._search(beams, min_tokens, max_tokens), time.perf_counter()
-        whole = frame if isinstance(frame, Frame) else Frame(read_frame(frame, bgr), source_name(frame))
-        return self._run([self._job(whole, started)], search)[0]
+    @property
+    def backend(self) -> Backend:
+        return self.pipeline.backend
+
+    def caption(self, frame: Source | Frame, **options: Unpack[Options]) -> Result:
+        """Captions a path, a file's bytes, a PIL image or an RGB array. An unreadable one raises `InputError`."""
+        return self._caption(frame, Request(**options))
 
     def caption_many(
-        self,
-        frames: Iterable[Source | Frame | Unreadable],
-        *,
-        beams: int | None = None,
-        min_tokens: int = 0,
-        max_tokens: int | None = None,
-        drafts: bool = True,
-        bgr: bool = False,
+        self, frames: Iterable[Source | Frame | Unreadable], **options: Unpack[Options]
     ) -> Iterator[Result]:
         """A result for each frame of each source: lazy, in order, and with status `error` where one is unreadable."""
         if isinstance(frames, str | bytes | Path) or (isinstance(frames, np.ndarray) and frames.ndim < 4):
             raise InputError("caption_many takes several frames, such as a list; use caption for one.")
-        search, jobs = self._search(beams, min_tokens, max_tokens), self._jobs(frames, bgr)
-        batches = iter(lambda: list(islice(jobs, MAX_BATCH)), [])
-        return (result for batch in batches for result in self._run(batch, search))
+        request = Request(**options)
+        return self._many(frames, request, self._search(request))
+
+    def stream(self, frame: Source | Frame, **options: Unpack[Options]) -> Generator[Token | Result, None, None]:
+        """The decoder's text, piece by piece, and then the result. Closing the iterator gives the frame up.
+
+        The pieces are provisional: the result's caption has also been through the formatter and any refiner.
+        """
+        return self._stream(frame, Request(**options))
+
+    async def caption_async(self, frame: Source | Frame, **options: Unpack[Options]) -> Result:
+        """`caption` on a worker thread. Cancelling the task gives the frame up."""
+        import asyncio
+
+        request = Request(**options)
+        try:
+            return await asyncio.to_thread(self._caption, frame, request)
+        finally:
+            request.dropped.set()
+
+    async def stream_async(self, frame: Source | Frame, **options: Unpack[Options]) -> AsyncIterator[Token | Result]:
+        import asyncio
+
+        request = Request(**options)
+        items = self._stream(frame, request)
+        try:
+            while (item := await asyncio.to_thread(next, items, None)) is not None:
+                yield item
+        finally:
+            request.dropped.set()
+
+    def check(self, **options: Unpack[Options]) -> None:
+        """Raises `InputError` for options that this model cannot take, before any frame is read."""
+        self._search(Request(**options))
+
+    def warm_up(self) -> None:
+        """Runs a synthetic frame, so that the first real one allocates and captures nothing."""
+        view = self.pipeline.probe(golden.read_cases(self.bundle)[0][0])
+        for _ in range(1 if self.backend.device == "cpu" else 2):  # a GPU captures its graphs on the second run
+            self.pipeline.read([view], self._search(Request()))
 
     def verify(self) -> int:
         """Replays the bundle's golden cases and returns their number. A wrong answer raises `ModelError`."""
-        with self._lock:
-            return verify(self.bundle, self._pipeline)
+        pipeline = self.pipeline
+        return int(pipeline.scheduler.alone(pipeline, lambda: golden.verify(self.bundle, pipeline)))
 
-    def _search(self, beams: int | None, min_tokens: int, max_tokens: int | None) -> Search:
-        defaults = self.bundle.manifest.decoding
-        longest = defaults.max_tokens if max_tokens is None else max_tokens
-        search = Search(longest, min_tokens, defaults.beams if beams is None else beams, defaults.length_penalty)
-        search.check(defaults.max_tokens)
-        return search
+    def close(self) -> None:
+        """Returns the model's memory. Calls that are under way raise `Cancelled`."""
+        if (pipeline := self._pipeline) is not None:
+            self._pipeline = None
+            pipeline.scheduler.alone(pipeline, lambda: None)
+            del pipeline
+            gc.collect()
+            return_memory()
 
-    def _jobs(self, sources: Iterable[Source | Frame | Unreadable], bgr: bool) -> Iterator[_Job]:
-        for source in sources:
-            index, started = 0, time.perf_counter()
-            if isinstance(source, Unreadable):
-                yield _Job(source.source, source.index, 0, None, source.reason)
-                continue
-            if isinstance(source, Frame):
-                yield self._job(source, started)
-                continue
-            try:
-                for frame in open_frames(source, bgr):
-                    yield self._job(frame, started)
-                    index, started = index + 1, time.perf_counter()
-            except InputError as error:
-                yield _Job(source_name(source), index, time.perf_counter() - started, None, str(error))
+    def __enter__(self) -> Self:
+        return self
 
-    def _job(self, frame: Frame, started: float) -> _Job:
-        view = prepare(frame.pixels, self.bundle.manifest.preprocessing)
-        refusal = refuse_view(view, self._gate)
-        return _Job(frame.source, frame.index, time.perf_counter() - started, view, refusal, frame.time_s)
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
-    def _run(self, jobs: list[_Job], search: Search) -> list[Result]:
-        views = [job.view for job in jobs if job.view and not job.refusal]
-        with self._lock:
-            started = time.perf_counter()
-            readings = iter(self._pipeline.read(views, search) if views else [])
-            share = (time.perf_counter() - started) / max(len(views), 1)
-        manifest, results = self.bundle.manifest, []
-        for job in jobs:
-            started, reason, network = time.perf_counter(), job.refusal, 0.0
-            fields: dict[str, Any] = {}
-            if job.view and not reason:
-                reading, network = next(readings), share
-                reason = refuse_descriptor(reading.descriptor, self._gate)
-                fields = {} if reason else self._pipeline.describe(job.view, reading) | {"field": list(job.view.box)}
-            total = job.seconds + network + time.perf_counter() - started
-            seconds = {"prepare": job.seconds, "network": network, "total": total}
-            fields["timing_ms"] = {name: round(1000 * value, 2) for name, value in seconds.items()}
-            fields["model"] = {
-                "name": manifest.name,
-                "precision": self.backend.precision,
-                "backend": self.backend.name,
-                "device": self.backend.device,
-                "beams": int(search.beams),
-                "notice": NOTICE,
-            }
-            fields["status"] = "error" if job.view is None else "unsuitable" if reason else "ok"
-            results.append(Result(job.source, job.frame, reason=reason, time_s=job.time_s, **fields))
-        return results
+    def _search(self, request: Request) -> Search:
+        self.pipeline.check(findings=request.findings, mask=request.mask)
+        check_findings(request.findings or {})
+        return request.search(self.bundle.manifest.decoding)
+
+    def _caption(self, frame: Source | Frame, request: Request) -> Result:
+        with closing(self._stream(frame, request, watched=False)) as items:
+            return next(item for item in items if isinstance(item, Result))
+
+    def _stream(
+        self, frame: Source | Frame, request: Request, watched: bool = True
+    ) -> Generator[Token | Result, None, None]:
+        search = self._search(request)
+        job = one_job(self.pipeline, frame, request)
+        task, shown = self._submit(job, search, watched), list[int]()
+
+        def written() -> int:
+            return sum(len(passage.tokens) for passage in task.passages if watched and not passage.decoder)
+
+        try:
+            while True:
+                self._wait(task, request, lambda: written() > sum(shown))
+                finished, texts = task.done, self.pipeline.so_far(task.passages) if watched else []
+                for index, pieces in enumerate(texts):
+                    yield from (piece for piece in pieces[shown[index] if shown else 0 :] if piece.text)
+                shown = [len(pieces) for pieces in texts]
+                if finished:
+                    yield self._result(job, task)
+                    return
+        finally:
+            task.done = True
+
+    def _many(self, sources: Iterable[Source | Frame | Unreadable], request: Request, search: Search) -> Iterator[Result]:
+        rows, jobs = self.backend.rows, many_jobs(self.pipeline, sources, request)
+        if isinstance(sources, list | tuple):  # a caller's own iterator may be tied to its thread
+            jobs = ahead(jobs, rows)
+        flying: deque[tuple[Job, Task]] = deque()
+        try:
+            while True:
+                # More than the rows, so that a caption which ends early has one waiting to take its place.
+                flying += ((job, self._submit(job, search)) for job in islice(jobs, rows * 3 // 2 - len(flying)))
+                if not flying:
+                    return
+                self._wait(flying[0][1], request)
+                yield self._result(*flying.popleft())
+        finally:
+            for _, task in flying:
+                task.done = True
+
+    def _submit(self, job: Job, search: Search, watched: bool = False) -> Task:
+        task = Task(job.view, search, watched, done=bool(job.refusal))
+        return task if task.done else self.pipeline.scheduler.submit(task)
+
+    def _wait(self, task: Task, request: Request, early: Callable[[], bool] = bool) -> None:
+        pipeline = self.pipeline
+
+        def stopped() -> Cancelled | None:
+            return request.stopped() if self._pipeline else Cancelled("The Captioner was closed.")
+
+        pipeline.scheduler.until(pipeline, lambda: task.done or early() or bool(stopped()), _POLL)
+        if error := task.error or stopped():
+            raise error
+
+    def _result(self, job: Job, task: Task) -> Result:
+        started, reason = time.perf_counter(), job.refusal or task.reading.refusal
+        fields: dict[str, Any] = {}
+        if not reason:
+            fields = self.pipeline.describe(job.view, task.reading) | {"field": list(job.view.box)}
+        total = job.seconds + task.seconds + time.perf_counter() - started
+        seconds = {"prepare": job.seconds, "network": task.seconds, "total": total}
+        fields["timing_ms"] = {name: round(1000 * value, 2) for name, value in seconds.items()}
+        fields["model"] = {"name": self.bundle.manifest.name, **self._setup}
+        fields["model"] |= {"beams": int(task.search.beams), "notice": NOTICE}
+        fields["status"] = "error" if job.view is None else "unsuitable" if reason else "ok"
+        return Result(job.source, job.frame, reason=reason, time_s=job.time_s, **fields)

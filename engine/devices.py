@@ -7,7 +7,7 @@ from .bundle import Bundle
 from .errors import DeviceError, InputError
 from .gpu import require_cuda
 from .gpu.engines import ENGINES, Target, engine_folder, import_runtime, installed_runtimes
-from .ort import CUDA_PROVIDER, OrtBackend, onnxruntime
+from .ort import CUDA_PROVIDER, OrtBackend, check_installation, onnxruntime
 from .store import EXPORTED_MODELS, cached_bundle
 
 DEVICES, BACKENDS = ("auto", "cpu", "cuda"), ("auto", "onnxruntime", "tensorrt")
@@ -51,6 +51,7 @@ def precision_for(model: str | Path, device: str, backend: str) -> str:
 
 def open_backend(bundle: Bundle, device: str, backend: str, threads: int | None) -> tuple[Bundle, Backend]:
     """The back end, and the bundle that it runs: for TensorRT, the one that `build` made of this one."""
+    check_installation()
     if threads is not None and not 1 <= threads <= 256:
         raise InputError(f"threads must be from 1 to 256, not {threads}.")
     if not (wants_gpu(device, backend) or (device == "auto" and gpu_can_run(bundle, backend))):

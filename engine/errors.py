@@ -13,5 +13,13 @@ class ModelError(LesioncapError):
     """A bundle or checkpoint that is missing, damaged, too new or giving wrong answers."""
 
 
+class Cancelled(LesioncapError):
+    """A call that was given up: by its `cancel` event, or because its `Captioner` was closed."""
+
+
+class TimedOut(Cancelled, TimeoutError):
+    """A call that outlasted its `timeout`."""
+
+
 class DeviceError(LesioncapError):
     """A device that was asked for and cannot be used."""

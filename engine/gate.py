@@ -39,7 +39,7 @@ class Gate:
 
 
 def refuse_view(view: View, gate: Gate | None) -> str | None:
-    """Why a frame is unsuitable, where its pixels alone show it."""
+    """Why a colonoscopy frame is unsuitable, where its pixels alone show it."""
     left, top, right, bottom = view.box
     if view.tissue < MIN_TISSUE:
         return "The frame shows too little that is coloured like mucosa in white light."
@@ -47,10 +47,4 @@ def refuse_view(view: View, gate: Gate | None) -> str | None:
         return f"The field is under {MIN_SIDE} pixels across."
     if view.sharpness < (gate.min_sharpness if gate else MIN_SHARPNESS):
         return "The frame is too blurred or featureless to grade."
-    return None
-
-
-def refuse_descriptor(descriptor: np.ndarray, gate: Gate | None) -> str | None:
-    if gate and gate.distance(descriptor) > gate.max_distance:
-        return "The frame is unlike the colonoscopy frames that this model was calibrated on."
     return None

@@ -1,5 +1,6 @@
 """What tells one machine from another, where that can change a result."""
 
+import ctypes
 import hashlib
 import platform
 
@@ -13,6 +14,12 @@ def processor() -> str:
 
 def has_vnni() -> bool:
     return bool(__cpu_features__.get("AVX512VNNI"))
+
+
+def return_memory() -> None:
+    """glibc keeps freed memory for reuse unless it is asked for it back."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def fingerprint(*parts: str) -> str:

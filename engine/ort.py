@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from .backend import Backend, Buffer, Run
-from .bundle import Bundle
+from .bundle import REFINER, Bundle
 from .errors import DeviceError, ModelError
 from .machine import has_vnni, processor
 
@@ -17,7 +17,16 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 import onnxruntime
 
 CUDA_PROVIDER = "CUDAExecutionProvider"
-_LIGHT_STAGES = ("graph", "pick")  # too little work to pay for waking a thread
+_LIGHT_STAGES = ("graph", "pick", f"{REFINER}pick")  # too little work to pay for waking a thread
+
+
+def check_installation() -> None:
+    found = {path.name.partition("-")[0] for path in Path(onnxruntime.__file__).parents[1].glob("onnxruntime*.dist-info")}
+    if {"onnxruntime", "onnxruntime_gpu"} <= found:
+        raise DeviceError(
+            "onnxruntime and onnxruntime-gpu are both installed, and they own the same files; "
+            "run `pip uninstall onnxruntime onnxruntime-gpu`, then install one of them."
+        )
 
 
 def default_threads() -> int:
@@ -72,6 +81,7 @@ class OrtBackend(Backend):
     def __init__(self, bundle: Bundle, threads: int | None = None) -> None:
         self.identity = f"onnxruntime {onnxruntime.__version__} {processor()}"
         self.precision, stages = bundle.manifest.precision, bundle.manifest.stages
+        self.overlaps = (threads or default_threads()) >= 4  # with fewer, either stage fills the cores
         self.sessions = {
             name: open_session(bundle.path(stage.file), 1 if name in _LIGHT_STAGES else threads)
             for name, stage in stages.items()

@@ -1,5 +1,7 @@
 """A frame to the network's input: the one path for training, calibration and inference."""
 
+import dataclasses
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import cv2
@@ -35,6 +37,7 @@ class View:
     box: Box  # where `image` lies in the frame
     tissue: float  # the share of the frame that is coloured like mucosa
     sharpness: float
+    findings: Mapping[str, str] = dataclasses.field(default_factory=dict)  # that its caller supplied
 
 
 def prepare(frame: np.ndarray, settings: Preprocessing) -> View:

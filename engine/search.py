@@ -1,16 +1,14 @@
-"""Greedy and beam search over the `step` stage, for every back end."""
+"""How a caption is searched for, and beam search's bookkeeping."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from .errors import InputError, ModelError
-from .workspace import Workspace
 
-START, END = 0, 1  # T5's padding and end tokens
 HIDDEN = -1e9  # added to the score of what may not be seen or chosen
 MAX_BEAMS = 16
-GPU_STRIDE = 4  # steps queued between two looks at the tokens
 
 
 @dataclass(frozen=True)
@@ -19,6 +17,7 @@ class Search:
     min_tokens: int = 0
     beams: int = 1
     length_penalty: float = 1.0
+    drafts: bool = False
 
     def check(self, limit: int) -> None:
         counts = (self.beams, self.min_tokens, self.max_tokens)
@@ -32,74 +31,9 @@ class Search:
             raise InputError(f"min_tokens must be from 0 to max_tokens ({self.max_tokens}), not {self.min_tokens}.")
 
 
-@dataclass(frozen=True)
-class Decoded:
-    tokens: list[int]  # with the end token, if one came
-    regions: list[int]  # eq. 10's likeliest region for each token
-
-
-def decode(workspace: Workspace, rows: range, search: Search) -> list[Decoded]:
-    """Decodes the frames whose `memory` stage has run."""
-    rewind(workspace, rows)
-    return (greedy if search.beams == 1 else beam_search)(workspace, rows, search)
-
-
-def rewind(workspace: Workspace, rows: range) -> None:
-    """Back to the first token. What the cache still holds lies ahead of each query, so it is masked."""
-    workspace.write("tokens", rows, START)
-    workspace.write("slot", rows, 0)
-    workspace.write("position", rows, np.arange(workspace.slots) // workspace.beams)
-    workspace.write("hidden", rows, 0)
-
-
 def check_finite(values: np.ndarray) -> None:
     if not np.isfinite(values).all():
         raise ModelError("The model gave a value that is not finite; export it again, in fp32 if it was fp16.")
-
-
-def greedy(workspace: Workspace, rows: range, search: Search) -> list[Decoded]:
-    workspace.write("min_tokens", rows, search.min_tokens)
-    stride = 1 if workspace.backend.device == "cpu" else GPU_STRIDE
-    for count in range(1, search.max_tokens + 1):
-        workspace.run(("step", "pick"), rows)
-        if count == search.max_tokens or (count > search.min_tokens and count % stride == 0):
-            trace = workspace.read("trace", rows)[:, :count]  # (rows, count, [token, region, sum of logits])
-            check_finite(trace)
-            if (trace[:, :, 0] == END).any(1).all():
-                break
-    decoded = []
-    for tokens, regions in trace[:, :, :2].astype(int).transpose(0, 2, 1).tolist():
-        length = tokens.index(END) + 1 if END in tokens else len(tokens)
-        decoded.append(Decoded(tokens[:length], regions[:length]))
-    return decoded
-
-
-def beam_search(workspace: Workspace, rows: range, search: Search) -> list[Decoded]:
-    """A frame's beams share one cache and one cross-attention memory, and nothing is ever reordered.
-
-    Each step appends a slot for each beam, and a mask shows a beam only its ancestors' slots.
-    """
-    width = search.beams
-    frames = [_Beams(search, prefix) for prefix in workspace.read("prefix", rows)]
-    for step in range(search.max_tokens):
-        hidden = np.full((len(rows), width, workspace.slots), HIDDEN, np.float32)
-        tokens = np.full((len(rows), width), START)
-        for row, frame in enumerate(frames):
-            for lane, beam in enumerate(frame.running):
-                hidden[row, lane, [*beam.slots, step * width + lane]] = 0
-                tokens[row, lane] = beam.tokens[-1] if step else START
-        workspace.write("hidden", rows, hidden)
-        workspace.write("tokens", rows, tokens)
-        workspace.write("slot", rows, step * width)
-        workspace.run(("step",), rows)
-        logits, regions = workspace.read("logits", rows), workspace.read("attribution", rows)
-        check_finite(logits)
-        for row, frame in enumerate(frames):
-            if frame.running:
-                frame.advance(step, logits[row], regions[row].tolist())
-        if not any(frame.running for frame in frames):
-            break
-    return [Decoded(frame.finished[0][1].tokens, frame.finished[0][1].regions) for frame in frames]
 
 
 @dataclass(frozen=True)
@@ -110,23 +44,24 @@ class _Beam:
     slots: list[int] = field(default_factory=list)
 
 
-class _Beams:
-    """One frame's search, by the rules of Transformers' `generate` with `early_stopping=False`."""
+class Beams:
+    """One caption's search, by the rules of Transformers' `generate` with `early_stopping=False`."""
 
-    def __init__(self, search: Search, prefix: np.ndarray) -> None:
-        self.search, self.prefix = search, prefix
+    def __init__(self, search: Search, prefix: Sequence[int], end: int) -> None:
+        self.search, self.prefix, self.end, self.step = search, prefix, end, 0
         self.running = [_Beam()]
         self.finished: list[tuple[float, _Beam]] = []
 
-    def advance(self, step: int, logits: np.ndarray, regions: list[int]) -> None:
-        search, width = self.search, self.search.beams
+    def advance(self, logits: np.ndarray, regions: list[int]) -> None:
+        search, width, step = self.search, self.search.beams, self.step
+        self.step += 1
         penalty = (step + 1) ** search.length_penalty
         running = []
         for rank, (score, lane, token) in enumerate(self._candidates(step, logits[: len(self.running)])):
             old = self.running[lane]
             slot = step * width + lane
             beam = _Beam(score, [*old.tokens, token], [*old.regions, regions[lane]], [*old.slots, slot])
-            if token != END and step + 1 < search.max_tokens:
+            if token != self.end and step + 1 < search.max_tokens:
                 running.append(beam)
             elif rank < width:
                 self.finished.append((score / penalty, beam))
@@ -136,14 +71,19 @@ class _Beams:
 
     def _candidates(self, step: int, logits: np.ndarray) -> list[tuple[float, int, int]]:
         """The best continuations as (score, lane, token): twice the beams, since each beam may end."""
-        if self.prefix[step] >= 0:
-            return [(beam.score, lane, int(self.prefix[step])) for lane, beam in enumerate(self.running)]
-        scores = log_softmax(logits) + np.array([[beam.score] for beam in self.running], np.float32)
+        peaks, count = logits.max(1), 2 * self.search.beams
+        check_finite(peaks)
+        if step < len(self.prefix):
+            return [(beam.score, lane, self.prefix[step]) for lane, beam in enumerate(self.running)]
+        shifted = logits - peaks[:, None]
+        # Far below the peak, exp would give subnormal numbers, which are slow and add nothing.
+        totals = np.log(np.exp(shifted.clip(-80)).sum(1, keepdims=True))
+        scores = shifted - totals + np.array([[beam.score] for beam in self.running], np.float32)
         if step < self.search.min_tokens:
-            scores[:, END] = -np.inf
+            scores[:, self.end] = -np.inf
         flat = scores.ravel()
-        best = np.argpartition(flat, -2 * self.search.beams)[-2 * self.search.beams :]
-        best = best[np.lexsort((best, -flat[best]))]
+        near = np.flatnonzero(flat >= np.partition(scores[0], -count)[-count])  # the best lane alone has enough
+        best = near[np.lexsort((near, -flat[near]))[:count]]
         lanes, tokens = np.divmod(best, scores.shape[1])
         return list(zip(flat[best].tolist(), lanes.tolist(), tokens.tolist(), strict=True))
 

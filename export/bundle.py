@@ -11,15 +11,16 @@ import torch
 from tqdm import tqdm
 
 from ..engine import golden
-from ..engine.bundle import TOKENIZER, WEIGHTS, Bundle, new_bundle, seal
+from ..engine.bundle import PHRASES, TOKENIZER, WEIGHTS, Bundle, new_bundle, seal
 from ..engine.errors import ModelError
-from ..engine.lux import FRAME_STAGES, LuxPipeline
+from ..engine.families import open_pipeline
 from ..engine.ort import OrtBackend
-from ..engine.preprocess import prepare
-from ..engine.search import rewind
+from ..engine.pipeline import Pipeline
+from ..engine.search import Search
+from ..engine.workspace import Workspace
 from ..models.backend import torch_pipeline
 from ..models.checkpoint import Header, write_tensors
-from ..models.lux import Lux
+from ..models.network import Network
 from .rounding import round_backbone
 from .stage import export_stage
 
@@ -28,7 +29,7 @@ _CHECKED_STEPS = 3
 
 
 def export_bundle(
-    model: Lux,
+    model: Network,
     header: Header,
     target: Path,
     frames: Sequence[np.ndarray],
@@ -50,14 +51,18 @@ def export_bundle(
             for parameter in model.parameters():
                 parameter.copy_(_narrow(parameter))
         # The answers are recorded before any change to fp16, so that an fp16 bundle is held to fp32's.
-        golden.write_cases(folder, frames, torch_pipeline(model, header))
+        exact = torch_pipeline(model, header)
+        golden.write_cases(folder, frames, exact)
         if fp16 and model.precision != "fp16":
-            views = [prepare(frame, model.config.preprocessing) for frame in frames]
-            round_backbone(model.encoder, torch.from_numpy(np.stack([view.image for view in views])))
+            if hasattr(model, "encoder"):
+                images = np.stack([exact.probe(frame).image for frame in frames])
+                round_backbone(model.encoder, torch.from_numpy(images))  # type: ignore[arg-type]
             model.to_fp16()
         state = {name: _narrow(value) if compact else value for name, value in model.state_dict().items()}
         write_tensors(folder / WEIGHTS, state, {})
         model.tokenizer.save(str(folder / TOKENIZER), pretty=False)
+        if header.phrases:
+            (folder / PHRASES).write_bytes(msgspec.json.encode(header.phrases))
         for stage in tqdm(model.stages().values(), "export", unit="stage", disable=None, leave=False):
             export_stage(model, stage, folder / WEIGHTS)
         for path in carried:
@@ -67,7 +72,7 @@ def export_bundle(
         tools = {name: version(name) for name in ("lesioncap", "torch")}
         provenance = header.provenance | {"exported_with": tools}
         bundle = seal(folder, msgspec.structs.replace(reference.manifest, provenance=provenance))
-        exported = LuxPipeline(bundle.manifest, model.tokenizer, OrtBackend(bundle))
+        exported = open_pipeline(bundle, OrtBackend(bundle))
         check_stages(exported, reference, frames[-1])
         golden.verify(bundle, exported)
     return Bundle(target, bundle.manifest)
@@ -77,21 +82,28 @@ def _narrow(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.half() if tensor.ndim > 1 else tensor
 
 
-def check_stages(tested: LuxPipeline, reference: LuxPipeline, frame: np.ndarray) -> None:
+def check_stages(tested: Pipeline, reference: Pipeline, frame: np.ndarray) -> None:
     """Gives each stage the reference's inputs, so that an error is laid at the stage which made it."""
-    manifest, ours, theirs = tested.manifest, tested.workspace(), reference.workspace()
-    row = reference.encode([prepare(frame, manifest.preprocessing)], theirs, ())
-    rewind(theirs, row)
-    for stage in (*FRAME_STAGES, *("step", "pick") * _CHECKED_STEPS):
-        spec = manifest.stages[stage]
-        for name in spec.inputs:
-            ours.write(name, row, theirs.read(name, row))
-        ours.run((stage,), row)
-        theirs.run((stage,), row)
-        for name in (output.removeprefix("next_") for output in spec.outputs):
-            if name == "attribution":  # an argmax, which a near-tie may flip
-                continue
-            got, wanted = (space.read(name, row).astype(np.float64) for space in (ours, theirs))
-            error = np.abs(got - wanted).max() / max(np.abs(wanted).max(), 1e-6)
-            if not error <= _STAGE_TOLERANCE[manifest.precision]:
-                raise ModelError(f"The {stage} stage's `{name}` differs from PyTorch's by {error:.2g} of its range.")
+    (reading,) = reference.read([reference.probe(frame)], Search(_CHECKED_STEPS, _CHECKED_STEPS))
+    tolerance = _STAGE_TOLERANCE[tested.manifest.precision]
+    for stage in reference.frame_stages:
+        _check_stage(tested.frames, reference.frames, stage, tolerance)
+    for name in dict.fromkeys(passage.decoder for passage in reading.passages):
+        ours, theirs = tested.decoder(name), reference.decoder(name)
+        for stage in (theirs.memory, *(theirs.step, theirs.pick) * _CHECKED_STEPS):
+            _check_stage(ours.space, theirs.space, stage, tolerance)
+
+
+def _check_stage(ours: Workspace, theirs: Workspace, stage: str, tolerance: float) -> None:
+    spec, row = theirs.stages[stage], range(1)
+    for name in spec.inputs:
+        ours.write(name, row, theirs.read(name, row))
+    ours.run((stage,), row)
+    theirs.run((stage,), row)
+    for name in (output.removeprefix("next_") for output in spec.outputs):
+        if name == "attribution":  # an argmax, which a near-tie may flip
+            continue
+        got, wanted = (space.read(name, row).astype(np.float64) for space in (ours, theirs))
+        error = np.abs(got - wanted).max() / max(np.abs(wanted).max(), 1e-6)
+        if not error <= tolerance:
+            raise ModelError(f"The {stage} stage's `{name}` differs from PyTorch's by {error:.2g} of its range.")

@@ -18,10 +18,10 @@ from ..engine.gpu.engines import (
     ENGINES,
     Engines,
     Target,
-    engine_file,
     engine_folder,
     import_runtime,
     installed_runtimes,
+    variants,
 )
 from ..engine.machine import fingerprint
 from ..engine.search import MAX_BEAMS
@@ -56,6 +56,8 @@ def build_engines(
     precision: Precision = "int8" if quantize else "fp16"
     if quantize and CALIBRATION not in source.manifest.files:
         raise ModelError(f"{source.folder} has no int8 ranges; make them with `lesioncap calibrate --keep-float`.")
+    if quantize and "encoder" not in source.manifest.stages:
+        raise InputError("int8 engines are for a ResNet backbone, which PlaqueCap lacks; build it in fp16.")
     counts = tuple(sorted({1, *beams}))
     if counts[-1] > MAX_BEAMS:
         raise InputError(f"beams must be from 1 to {MAX_BEAMS}, not {counts[-1]}.")
@@ -74,13 +76,11 @@ def build_engines(
         if quantize:
             graphs["encoder"] = Path(scratch) / "encoder.onnx"
             quantize(Bundle(folder, manifest), graphs["encoder"])
-        jobs = [(name, count) for name in graphs for count in (counts if name == "step" else (1,))]
         found = {}
-        for name, count in (bar := tqdm(jobs, "build", unit="engine", disable=None, leave=False)):
-            bar.set_postfix_str(name)
-            sizes = {"beams": count, "slots": count * manifest.decoding.max_tokens}
-            found[name] = builder.build(graphs[name], sizes, folder / engine_file(name, count))
-        if found["encoder"] != precision or "fp32" in found.values():
+        for variant in (bar := tqdm(variants(manifest, counts), "build", unit="engine", disable=None, leave=False)):
+            bar.set_postfix_str(variant.stage)
+            found[variant.stage] = builder.build(graphs[variant.stage], variant.sizes(manifest), folder / variant.file)
+        if next(iter(found.values())) != precision or "fp32" in found.values():
             raise ModelError(f"{precision} was asked for and the networks are {found}; export the bundle again.")
         engines = Engines(target, precision, counts, found)
         (folder / ENGINES).write_bytes(msgspec.json.encode(engines))

@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor, nn
 
-from ..models.encoder import Encoder
+from ..models.encoder import Grader
 
 
 @torch.no_grad()
-def round_backbone(encoder: Encoder, images: Tensor) -> None:
+def round_backbone(encoder: Grader, images: Tensor) -> None:
     """Rounds each convolution to fp16's values, and moves its bias to keep each channel's mean on `images`.
 
     Early channels sit near 50 and vary by under 1, so plain rounding leaves offsets that move the heat map.

@@ -6,9 +6,9 @@ from typing import Any
 
 import onnx
 
+from ..engine.backend import GPU_ROWS
 from ..engine.errors import ModelError
 from ..engine.files import atomic
-from ..engine.lux import MAX_BATCH
 
 
 class StageBuilder:
@@ -20,7 +20,7 @@ class StageBuilder:
         self.builder = trt.Builder(self.logger)
 
     def build(self, graph: Path, sizes: dict[str, int], engine: Path) -> str:
-        """Writes the engine for 1 to MAX_BATCH frames, tuned for 1. Returns the precision of its products."""
+        """Writes the engine for 1 to GPU_ROWS frames, tuned for 1. Returns the precision of its products."""
         trt = self.trt
         self.logger.errors.clear()
         # Versions that have only strongly typed networks may drop the flag.
@@ -34,7 +34,7 @@ class StageBuilder:
         for index in range(network.num_inputs):
             tensor = network.get_input(index)
             shape = list(tensor.shape)[1:]
-            profile.set_shape(tensor.name, (1, *shape), (1, *shape), (MAX_BATCH, *shape))
+            profile.set_shape(tensor.name, (1, *shape), (1, *shape), (GPU_ROWS, *shape))
         config.add_optimization_profile(profile)
         precision = self._precision(network)
 

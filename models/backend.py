@@ -10,16 +10,17 @@ import torch
 from torch import Tensor
 
 from ..engine import Captioner
-from ..engine.backend import Backend, Run, capture_on_second_call
-from ..engine.bundle import FORMAT, Bundle, Decoding, Manifest
+from ..engine.backend import GPU_ROWS, Backend, Run, capture_on_second_call
+from ..engine.bundle import FORMAT, Bundle, Manifest
 from ..engine.errors import DeviceError, InputError
 from ..engine.gpu import require_cuda
 from ..engine.gpu.fused import FusedGraph
-from ..engine.lux import LuxPipeline
+from ..engine.families import PIPELINES
+from ..engine.pipeline import Pipeline
 from ..engine.machine import processor
 from ..engine.store import locate
 from .checkpoint import Header, load_bundle
-from .lux import Lux
+from .network import Network
 
 
 class TorchBackend(Backend):
@@ -27,8 +28,8 @@ class TorchBackend(Backend):
 
     name = "pytorch"
 
-    def __init__(self, model: Lux) -> None:
-        self.stages, self.device, self.precision = model.stages(), model.prefixes.device.type, model.precision
+    def __init__(self, model: Network) -> None:
+        self.stages, self.device, self.precision = model.stages(), model.device.type, model.precision
         hardware = torch.cuda.get_device_name() if self.device == "cuda" else processor()
         self.identity = f"{type(self).__name__} {torch.__version__} {self.precision} {hardware}"
 
@@ -62,10 +63,13 @@ class TorchBackend(Backend):
 class TorchCudaBackend(TorchBackend):
     """With the fused graph kernels, and every run of stages replayed as a CUDA graph."""
 
-    def __init__(self, model: Lux, bundle: Bundle) -> None:
+    rows, overlaps = GPU_ROWS, True
+
+    def __init__(self, model: Network, bundle: Bundle) -> None:
         super().__init__(model.to("cuda", memory_format=torch.channels_last))  # type: ignore[call-overload]
         self._fused = FusedGraph.of(self, bundle)
         self._pool = torch.cuda.graph_pool_handle()  # graphs run in turn and leave nothing behind, so they share
+        self._side = torch.cuda.Stream()
 
     def bind(self, stage: str, inputs: dict[str, Tensor], outputs: dict[str, Tensor]) -> Run:
         if stage == "graph" and self._fused:
@@ -74,6 +78,16 @@ class TorchCudaBackend(TorchBackend):
 
     def current_stream(self) -> int:
         return int(torch.cuda.current_stream().cuda_stream)
+
+    def beside(self, side: Run, main: Run) -> Run:
+        def both() -> None:
+            self._side.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(self._side):
+                side()
+            main()
+            torch.cuda.current_stream().wait_stream(self._side)
+
+        return both
 
     def fuse(self, run: Run) -> Run:
         return capture_on_second_call(run, self._capture)
@@ -113,20 +127,18 @@ def torch_captioner(model: str | Path, device: str = "auto") -> Captioner:
     return Captioner(bundle, TorchCudaBackend(network, bundle) if on_gpu else TorchBackend(network))
 
 
-def torch_pipeline(model: Lux, header: Header) -> LuxPipeline:
+def torch_pipeline(model: Network, header: Header) -> Pipeline:
     """The whole pipeline over a model that is in memory. Its manifest lists no files."""
-    config, stages = model.config, model.stages()
+    config = msgspec.to_builtins(model.config)
     manifest = Manifest(
         format=FORMAT,
         name=header.name,
-        family="lux",
+        family=config["family"],
         precision=model.precision,
-        labels=config.labels,
         region_kind=header.region_kind,
-        preprocessing=config.preprocessing,
-        decoding=Decoding(config.decoder.max_tokens),
-        stages={name: stage.spec for name, stage in stages.items()},
-        model=msgspec.to_builtins(config),
+        stages={name: stage.spec for name, stage in model.stages().items()},
+        model=config,
         provenance=header.provenance,
+        **model.manifest_fields(),
     )
-    return LuxPipeline(manifest, model.tokenizer, TorchBackend(model))
+    return PIPELINES[manifest.family](manifest, model.tokenizer, TorchBackend(model))

@@ -1,9 +1,16 @@
-"""What defines a LUX network. The defaults are the paper's, and our choices where it is silent."""
+"""What defines a network of each family. The defaults are the papers', and our choices where they are silent."""
 
-from typing import Literal
+from typing import Any, Literal
+
+import msgspec
 
 from ..engine.preprocess import Preprocessing
 from ..engine.settings import Count, Positive, Settings, Share, Size
+
+
+def _check_rank(part: "BackboneConfig | DecoderConfig") -> None:
+    if part.rank and not part.pretrained:
+        raise ValueError("a rank adapts pretrained weights, so it needs `pretrained`")
 
 
 class BackboneConfig(Settings, frozen=True):
@@ -16,6 +23,9 @@ class BackboneConfig(Settings, frozen=True):
     last_stride: Literal[1, 2] = 2
     reduction: Size = 16  # CBAM's
     rank: Count = 0  # adapt the frozen weights at this rank; 0 trains them whole
+
+    def __post_init__(self) -> None:
+        _check_rank(self)
 
 
 class GraphConfig(Settings, frozen=True):
@@ -39,14 +49,19 @@ class DecoderConfig(Settings, frozen=True):
     max_tokens: Size = 96
     rank: Count = 0
 
+    def __post_init__(self) -> None:
+        _check_rank(self)
+        if self.width % self.heads:
+            raise ValueError("the decoder's width must be a multiple of its heads")
 
-class LuxConfig(Settings, frozen=True):
+
+class ColitisConfig(Settings, frozen=True, tag_field="family"):
     labels: tuple[str, ...] = ("0", "1", "2", "3")
     preprocessing: Preprocessing = Preprocessing()
     backbone: BackboneConfig = BackboneConfig()
     ordinal_head: bool = False  # one severity score behind all the grades, which suits few and noisy labels
-    fusion_rank: Count = 0  # factor eq. 2's projection at this rank; 0 keeps it whole
-    graph: GraphConfig = GraphConfig()
+    fusion_rank: Count = 0  # factor the projection to the decoder's width at this rank; 0 keeps it whole
+    graph: GraphConfig = GraphConfig()  # the dual-branch model takes only `nodes` and `threshold`, for its regions
     decoder: DecoderConfig = DecoderConfig()
 
     def __post_init__(self) -> None:
@@ -55,7 +70,100 @@ class LuxConfig(Settings, frozen=True):
             raise ValueError(f"size {side} must be 16 x last_stride x grid, and grid {grid} must be even")
         if len(set(self.labels)) < max(2, len(self.labels)):
             raise ValueError("labels must be two or more different grades")
-        if self.decoder.width % self.decoder.heads:
-            raise ValueError("the decoder's width must be a multiple of its heads")
-        if any(part.rank and not part.pretrained for part in (self.backbone, self.decoder)):
-            raise ValueError("a rank adapts pretrained weights, so it needs `pretrained`")
+
+
+class LuxConfig(ColitisConfig, frozen=True, tag="lux"):
+    pass
+
+
+class DualConfig(ColitisConfig, frozen=True, tag="dual"):
+    """`backbone` is the grading branch. The feature branch has its shape and its pretrained weights."""
+
+    freeze_features: bool = False  # keep the feature branch's ResNet as it was pretrained
+    region_code: bool = True  # tell every visual token where the heaviest region lies
+    prompt_tokens: Size = 48
+    refiner: DecoderConfig = DecoderConfig("google-t5/t5-small", width=512, heads=8, layers=6, feed_forward=2048)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.refiner.max_tokens != self.decoder.max_tokens:
+            raise ValueError("the refiner's max_tokens must be the decoder's")
+
+
+class SegmenterConfig(Settings, frozen=True):
+    """SegFormer-B0's encoder."""
+
+    widths: tuple[Size, Size, Size, Size] = (32, 64, 160, 256)
+    heads: tuple[Size, Size, Size, Size] = (1, 2, 5, 8)
+    depths: tuple[Size, Size, Size, Size] = (2, 2, 2, 2)
+    decoder_width: Size = 64
+    lumen: bool = True  # background, wall and lumen; without it, binary plaque masks as in the paper
+
+
+class SamConfig(Settings, frozen=True):
+    pretrained: str | None = "facebook/sam-vit-base"
+    revision: str | None = None
+    width: Size = 768
+    heads: Size = 12
+    layers: Size = 12
+    window: Size = 14
+    global_layers: tuple[Count, ...] = (2, 5, 8, 11)
+    channels: Size = 256
+
+
+class QFormerConfig(Settings, frozen=True):
+    """BLIP-2's size."""
+
+    queries: Size = 32
+    width: Size = 768
+    heads: Size = 12
+    layers: Size = 12
+    cross_every: Size = 2
+    rank: Size = 32  # of the prompt's injection
+    dropout: Share = 0.1
+
+
+class LanguageConfig(Settings, frozen=True):
+    pretrained: str | None = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    revision: str | None = None
+    style: Literal["llama", "opt"] = "llama"
+    vocabulary: Size = 49152
+    width: Size = 576
+    heads: Size = 9
+    key_heads: Size = 3
+    layers: Size = 30
+    feed_forward: Size = 1536
+    tied: bool = True  # the output layer is the embedding
+    rope_theta: Positive = 100_000.0
+    norm_epsilon: Positive = 1e-5
+    stop_token: Count = 198  # a line break, as in BLIP-2: one comes before the caption, and one ends it
+    max_tokens: Size = 96
+
+    def __post_init__(self) -> None:
+        if self.width % self.heads or self.heads % self.key_heads:
+            raise ValueError("width must be a multiple of heads, and heads of key_heads")
+
+
+class PlaqueConfig(Settings, frozen=True, tag_field="family", tag="plaquecap"):
+    size: Size = 224
+    segmenter: SegmenterConfig = SegmenterConfig()
+    sam: SamConfig = SamConfig()
+    qformer: QFormerConfig = QFormerConfig()
+    decoder: LanguageConfig = LanguageConfig()
+
+    def __post_init__(self) -> None:
+        if self.size % 32:
+            raise ValueError(f"size {self.size} must be a multiple of 32")
+
+
+Config = LuxConfig | DualConfig | PlaqueConfig
+
+
+def with_family(record: dict[str, Any]) -> dict[str, Any]:
+    """A recipe or a header whose `model` names its family. One that names none is LUX."""
+    model = record.get("model", {})
+    return record | {"model": {"family": "lux"} | model if isinstance(model, dict) else model}
+
+
+def read_config(fields: dict[str, Any]) -> Config:
+    return msgspec.convert(with_family({"model": fields})["model"], Config)  # type: ignore[no-any-return]

@@ -1,4 +1,4 @@
-"""A ResNet with CBAM after each stage."""
+"""A ResNet with CBAM after any of its stages."""
 
 import torch
 import torch.nn.functional as F
@@ -70,7 +70,7 @@ def _peak(x: Tensor, dim: int) -> Tensor:
 
 
 class Backbone(nn.Module):
-    def __init__(self, config: BackboneConfig) -> None:
+    def __init__(self, config: BackboneConfig, attended: tuple[int, ...] = (0, 1, 2, 3)) -> None:
         super().__init__()
         self.stem = ConvNorm(3, config.stem, 7, 2)
         self.stages = nn.ModuleList()
@@ -79,7 +79,10 @@ class Backbone(nn.Module):
             rest = (Block(config.block, width, width, 1) for _ in range(depth - 1))
             self.stages.append(nn.Sequential(Block(config.block, inputs, width, stride), *rest))
             inputs = width
-        self.attention = nn.ModuleList(Cbam(width, config.reduction) for width in config.widths)
+        self.attention = nn.ModuleList(
+            Cbam(width, config.reduction) if index in attended else nn.Identity()
+            for index, width in enumerate(config.widths)
+        )
 
     def forward(self, x: Tensor) -> list[Tensor]:
         """A normalised image to the maps of conv3_x, conv4_x and conv5_x."""

@@ -7,13 +7,13 @@ from pathlib import Path
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader
 
 from ..calibration.dataset import Sample
 from ..engine.frames import read_frame
 from ..engine.preprocess import prepare, resize
-from ..models.config import LuxConfig
+from ..models.config import ColitisConfig
 from .augment import Augmentation, augment
+from .course import load_batches
 from .phantom import draw_phantom
 
 
@@ -23,7 +23,7 @@ class Batch:
     field: Tensor
     target: Tensor  # (batch, labels); a row of zeros has no grade
     mask: Tensor  # (batch, cells); a row of zeros has no mask or no lesion
-    captions: list[str | None]
+    samples: list[Sample]
 
 
 @dataclass(frozen=True)
@@ -31,21 +31,19 @@ class Epoch:
     """One pass over the samples. `None` among them stands for a fresh phantom."""
 
     samples: Sequence[Sample | None]
-    config: LuxConfig
+    config: ColitisConfig
     augmentation: Augmentation | None = None
     seed: tuple[int, ...] = (0,)
 
     def batches(self, size: int, device: torch.device) -> Iterator[Batch]:
         count = len(self.samples)
         order = np.random.default_rng(self.seed).permutation(count) if self.augmentation else np.arange(count)
-        workers = 0 if device.type == "cpu" else min(8, torch.get_num_threads())  # a CPU is busy training
-        loader = DataLoader(self, size, sampler=order.tolist(), num_workers=workers, collate_fn=list)  # type: ignore
-        for examples in loader:
-            *arrays, captions = zip(*examples, strict=True)
+        for examples in load_batches(self, order.tolist(), size, device):
+            *arrays, samples = zip(*examples, strict=True)
             image, field, target, mask = (torch.from_numpy(np.stack(rows)).to(device) for rows in arrays)
-            yield Batch(image, field, target, mask, list(captions))
+            yield Batch(image, field, target, mask, list(samples))
 
-    def __getitem__(self, index: int) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, str | None]:
+    def __getitem__(self, index: int) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, Sample]:
         rng = np.random.default_rng([*self.seed, 1, index])
         sample, settings = self.samples[index], self.config.preprocessing
         lesions: np.ndarray | None
@@ -64,4 +62,4 @@ class Epoch:
         cells = np.zeros_like(view.field)
         if mask is not None:
             cells = resize(mask[top:bottom, left:right], settings.grid) / np.float32(255) * view.field
-        return view.image, view.field.ravel(), sample.target(self.config.labels), cells.ravel(), sample.caption
+        return view.image, view.field.ravel(), sample.target(self.config.labels), cells.ravel(), sample

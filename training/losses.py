@@ -1,4 +1,4 @@
-"""The terms of LUX's objective. Each skips the rows that lack its label."""
+"""The terms of the objectives. Each skips the rows that lack its label."""
 
 import torch
 import torch.nn.functional as F
@@ -15,8 +15,13 @@ def grade_loss(logits: Tensor, target: Tensor, weights: Tensor) -> Tensor:
 
 def localisation_loss(heat: Tensor, mask: Tensor) -> Tensor:
     """Eq. 4, the soft Dice loss. A normalised map always peaks, so an empty mask teaches it nothing."""
-    dice = 2 * (heat * mask).sum(1) / (heat.sum(1) + mask.sum(1)).clamp(min=1e-6)
-    return _mean(1 - dice, mask.sum(1) > 0)
+    return _mean(1 - dice(heat, mask, 0), mask.sum(1) > 0)
+
+
+def dice(predicted: Tensor, truth: Tensor, slack: float = 1.0) -> Tensor:
+    """For each row. The slack makes two empty maps agree."""
+    both, either = (predicted * truth).flatten(1).sum(1), (predicted + truth).flatten(1).sum(1)
+    return (2 * both + slack) / (either + slack).clamp(min=1e-6)
 
 
 def caption_loss(logits: Tensor, targets: Tensor, smoothing: float) -> Tensor:

@@ -1,26 +1,33 @@
-"""A batch to LUX's loss."""
+"""A batch to a colitis model's loss."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from ..engine.lux import grade_prefix
-from ..engine.search import END, START
-from ..models.encoder import Encoding
+from ..engine.bundle import Decoding
+from ..engine.colitis import grade_prefix
+from ..engine.supplied import prompt, reported
+from ..models.dual import DualBranch
 from ..models.lux import Lux
+from ..models.network import Network
+from ..models.t5 import PAD
 from . import losses
 from .batches import Batch
-from .captions import template_caption
+from .captions import random_findings, template_caption
 from .recipe import LossWeights
 
+_T5 = Decoding(0)
 _EMPTY_MAPS = 0.08
 
 
 @dataclass(frozen=True)
 class Objective:
-    model: Lux
+    model: Lux | DualBranch
     weights: LossWeights
     grade_weights: Tensor  # (labels,)
     templates: bool  # write the captions, since the data has none
@@ -33,19 +40,39 @@ class Objective:
         heat = encoding.heat.detach()
         if self.templates:  # real maps are seldom empty, and the decoder must not invent a position for one
             heat = heat * (torch.rand_like(heat[:, :1]) > _EMPTY_MAPS)
-        graph = self.model.graph(encoding.visual, heat)
         labels = [self.model.config.labels[grade] for grade in grades.tolist()]
+        model, dual = self.model, isinstance(self.model, DualBranch)
+        regions = model.features(batch.image, heat) if dual else model.graph(encoding.visual, heat)  # type: ignore
+        findings, texts = [dict(s.findings) for s in batch.samples], [s.caption for s in batch.samples]
         if self.templates:  # written here, after augmenting, so that the position is true
-            zones = [zone[mass > 0].tolist() for zone, mass in zip(graph.zone, graph.mass, strict=True)]
-            texts: list[str | None] = [template_caption(*pair) for pair in zip(labels, zones, strict=True)]
-        else:
-            texts = batch.captions
-        inputs, targets = (tensor.to(grades.device) for tensor in teacher_tokens(self.model, labels, texts))
-        logits, scores = self.model(inputs, encoding.visual, graph)
-        alignment = losses.alignment_loss(scores, graph.mass, targets)
+            zones = [zone[mass > 0].tolist() for zone, mass in zip(regions.zone, regions.mass, strict=True)]
+            # Findings drawn at random teach the decoder to repeat what it is told, and never to guess from the frame.
+            rng = np.random.default_rng(int(torch.randint(2**31, ())) if dual else 0)
+            findings = [random_findings(rng) if dual else {} for _ in labels]
+            texts = [template_caption(a, b) + reported(c) for a, b, c in zip(labels, zones, findings, strict=True)]
+        inputs, targets = teacher_tokens(model, labels, texts)
+        if dual:
+            prompts = self._padded([prompt(*pair) for pair in zip(labels, findings, strict=True)], "prompt_tokens")
+            return loss + losses.caption_loss(model(inputs, regions.visual, prompts), targets, smoothing)
+        logits, scores = model(inputs, encoding.visual, regions)
+        alignment = losses.alignment_loss(scores, regions.mass, targets)
         return loss + losses.caption_loss(logits, targets, smoothing) + self.weights.alignment * alignment
 
-    def _visual(self, batch: Batch, grade_weight: float) -> tuple[Tensor, Encoding, Tensor]:
+    def refining(self, pairs: Sequence[tuple[str, str]]) -> Tensor:
+        """Faulty captions to their clean forms."""
+        assert isinstance(self.model, DualBranch)
+        faulty, clean = zip(*pairs, strict=True)
+        labels = [text.partition(":")[0].removeprefix("MES ") for text in clean]
+        inputs, targets = teacher_tokens(self.model, labels, clean)
+        return losses.caption_loss(self.model.refiner(inputs, self._padded(faulty)), targets, 0)
+
+    def _padded(self, texts: Sequence[str], limit: str | None = None) -> Tensor:
+        config, encode = self.model.config, self.model.tokenizer.encode
+        rows = [torch.tensor([*encode(text, add_special_tokens=False).ids, _T5.end]) for text in texts]
+        longest = getattr(config, limit) if limit else config.decoder.max_tokens
+        return pad_sequence(rows, True, PAD)[:, :longest].to(self.model.device)
+
+    def _visual(self, batch: Batch, grade_weight: float) -> tuple[Tensor, Any, Tensor]:
         known = torch.where(batch.target.sum(1) > 0, batch.target.argmax(1), -1)
         encoding = self.model.encoder(batch.image, batch.field, known)
         logits = encoding.grade_logits
@@ -55,19 +82,20 @@ class Objective:
         return loss, encoding, torch.where(known >= 0, known, logits.argmax(1))
 
 
-def teacher_tokens(model: Lux, labels: list[str], texts: list[str | None]) -> tuple[Tensor, Tensor]:
+def teacher_tokens(model: Network, labels: list[str], texts: Sequence[str | None]) -> tuple[Tensor, Tensor]:
     """The decoder's inputs and targets. The grade prefix is forced when decoding, so it is no target."""
     inputs, targets = [], []
     for label, text in zip(labels, texts, strict=True):
         prefix = model.tokenizer.encode(grade_prefix(label), add_special_tokens=False).ids
         body = [] if text is None else caption_tokens(model, label, text)
-        inputs.append(torch.tensor([START, *prefix, *body][:-1]))
+        inputs.append(torch.tensor([_T5.start, *prefix, *body][:-1]))
         targets.append(torch.tensor([losses.IGNORED] * len(prefix) + body))
     limit = model.config.decoder.max_tokens
-    return pad_sequence(inputs, True, START)[:, :limit], pad_sequence(targets, True, losses.IGNORED)[:, :limit]
+    fed, wanted = pad_sequence(inputs, True, PAD), pad_sequence(targets, True, losses.IGNORED)
+    return fed[:, :limit].to(model.device), wanted[:, :limit].to(model.device)
 
 
-def caption_tokens(model: Lux, label: str, text: str) -> list[int]:
+def caption_tokens(model: Network, label: str, text: str) -> list[int]:
     """The tokens that follow the grade prefix, to the end token."""
     body = text.removeprefix(grade_prefix(label)).strip()
-    return [*model.tokenizer.encode(f" {body}", add_special_tokens=False).ids, END]
+    return [*model.tokenizer.encode(f" {body}", add_special_tokens=False).ids, _T5.end]

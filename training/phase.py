@@ -1,6 +1,7 @@
 """One phase of training: AdamW with warm-up and cosine decay, resumable after any epoch."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -8,11 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from ..engine.errors import ModelError
-from ..models.lux import Lux
-from .batches import Batch
-from .recipe import Phase, Recipe
-
-_EARLY = tuple(f"encoder.backbone.{part}" for part in ("stem", "stages.0", "stages.1", "attention.0"))
+from .course import Course
+from .recipe import Phase
 
 
 def autocast(device: torch.device) -> torch.autocast:
@@ -21,55 +19,41 @@ def autocast(device: torch.device) -> torch.autocast:
     return torch.autocast(device.type, torch.bfloat16, enabled=native)
 
 
-def learning_rate(name: str, phase: Phase) -> float:
-    if name.startswith("encoder.backbone.attention") or ".normalization." in name:
-        return phase.attention_rate
-    if name.startswith("encoder.backbone"):
-        return phase.backbone_rate
-    if name.startswith("encoder.head"):
-        return phase.head_rate
-    if name.startswith("decoder") and ".gate." not in name:
-        return phase.decoder_rate
-    return phase.graph_rate
-
-
 class PhaseRun:
-    def __init__(self, model: Lux, frozen: set[str], recipe: Recipe, phase: Phase, steps_an_epoch: int) -> None:
-        self.model, self.recipe, self.phase = model, recipe, phase
-        self.steps_an_epoch, self.steps = steps_an_epoch, steps_an_epoch * phase.epochs
-        model.requires_grad_(False)
-        self.parameters = {
-            name: parameter
-            for name, parameter in model.named_parameters()
-            if name not in frozen and learning_rate(name, phase) > 0
-        }
+    def __init__(self, course: Course, phase: Phase) -> None:
+        self.course, self.recipe, self.phase, self.steps = course, course.recipe, phase, 0
+        course.model.requires_grad_(False)
+        rates = {name: course.rate(name, phase, phase.frozen_epochs) for name, _ in course.model.named_parameters()}
+        self.parameters = {n: p for n, p in course.model.named_parameters() if n not in course.frozen and rates[n] > 0}
         if not self.parameters:
             raise ModelError("A phase of the recipe has epochs and no learning rate.")
-        groups: list[dict[str, Any]] = [
-            {"params": [p], "peak": learning_rate(name, phase), "weight_decay": recipe.weight_decay * (p.ndim > 1)}
-            for name, p in self.parameters.items()
-        ]
-        self.optimizer = torch.optim.AdamW(groups, fused=True)
+        groups: defaultdict[tuple[float, bool], list[Tensor]] = defaultdict(list)
+        for name, parameter in self.parameters.items():
+            groups[rates[name], parameter.ndim > 1].append(parameter)
+        decay = self.recipe.weight_decay
+        self.optimizer = torch.optim.AdamW(
+            [{"params": ps, "peak": rate, "weight_decay": decay * matrix} for (rate, matrix), ps in groups.items()],
+            fused=True,
+        )
         self.mean = {name: p.detach().clone() for name, p in self.parameters.items()} if phase.average else {}
 
-    def epoch(self, index: int, batches: Iterable[Batch], loss_of: Callable[[Batch], Tensor]) -> float:
+    def epoch(self, index: int, steps: int, batches: Iterable[Any], loss_of: Callable[[Any], Tensor]) -> float:
         """Trains for one epoch and returns its mean loss."""
-        self.model.train()
-        if self.model.config.backbone.pretrained or not self.phase.backbone_rate:
-            self.model.encoder.eval()  # small batches would spoil the batch norms' statistics
+        self.steps = steps * self.phase.epochs
+        self.course.set_mode(self.phase)
         for name, parameter in self.parameters.items():
-            parameter.requires_grad_(index >= self.phase.frozen_epochs or not name.startswith(_EARLY))
+            parameter.requires_grad_(self.course.rate(name, self.phase, index) > 0)
         total = 0.0
-        for step, batch in enumerate(batches, index * self.steps_an_epoch):
-            with autocast(batch.image.device):
+        for step, batch in enumerate(batches, index * steps):
+            with autocast(self.course.device):
                 loss = loss_of(batch)
             if not loss.isfinite():
                 raise ModelError("The loss is no longer finite; lower the recipe's learning rates.")
             total += loss.item()
             self._update(loss, step)
         if index == self.phase.epochs - 1:
-            self.model.load_state_dict(self.mean, strict=False)
-        return total / self.steps_an_epoch
+            self.course.model.load_state_dict(self.mean, strict=False)
+        return total / steps
 
     def _update(self, loss: Tensor, step: int) -> None:
         warm = min(1.0, (step + 1) / max(self.recipe.warmup * self.steps, 1))

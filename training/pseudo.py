@@ -8,17 +8,16 @@ from tqdm import tqdm
 
 from ..calibration.dataset import Sample
 from ..calibration.text_metrics import cider
-from ..engine.frames import read_frame
-from ..engine.golden import follow
-from ..engine.lux import LuxPipeline, grade_prefix
-from ..engine.preprocess import prepare
-from ..engine.search import END, Search
+from ..engine.frames import Frame, read_frame
+from ..engine.colitis import grade_prefix
+from ..engine.pipeline import Pipeline
+from ..engine.search import Search
 from .recipe import PseudoRound
 
 _REFERENCES = 50  # captions of a grade to score against; CIDEr's cost grows with them
 
 
-def pseudo_captions(pipeline: LuxPipeline, samples: Sequence[Sample], settings: PseudoRound) -> dict[int, str]:
+def pseudo_captions(pipeline: Pipeline, samples: Sequence[Sample], settings: PseudoRound) -> dict[int, str]:
     """Model-written captions by index into `samples`. One whose grade is not the frame's label is dropped."""
     manifest = pipeline.manifest
     given: dict[int, list[str]] = {}
@@ -29,13 +28,15 @@ def pseudo_captions(pipeline: LuxPipeline, samples: Sequence[Sample], settings: 
     for index, sample in enumerate(tqdm(samples, "pseudo-captions", unit="frame", disable=None, leave=False)):
         if sample.caption:
             continue
-        view = prepare(read_frame(sample.file), manifest.preprocessing)
+        view = pipeline.view(Frame(read_frame(sample.file), findings=dict(sample.findings) if pipeline.takes else None))
         (reading,) = pipeline.read([view], Search(manifest.decoding.max_tokens))
-        grade, tokens = int(reading.grade_logits.argmax()), reading.decoded.tokens
-        if grade not in given or tokens[-1] != END or (sample.mes and not sample.target(manifest.labels)[grade]):
+        grade, tokens = int(reading.outputs["grade_logits"].argmax()), reading.passages[0].tokens
+        ended = tokens[-1] == manifest.decoding.end
+        if grade not in given or not ended or (sample.mes and not sample.target(manifest.labels)[grade]):
             continue
         forced = len(pipeline.tokenizer.encode(grade_prefix(manifest.labels[grade]), add_special_tokens=False))
-        scores = [row[token] for row, token in zip(follow(pipeline, tokens), tokens, strict=True)][forced:]
+        rows = pipeline.decoder().follow(reading.passages[0], tokens)
+        scores = [row[token] for row, token in zip(rows, tokens, strict=True)][forced:]
         if np.exp(np.mean(scores)) >= settings.min_confidence:
             candidates.append((index, pipeline.tokenizer.decode(tokens[forced:]).strip(), given[grade][:_REFERENCES]))
     if not candidates:

@@ -1,15 +1,21 @@
 """A recipe: the network and how to train it, as TOML. Built-in ones lie in `recipes/`."""
 
+import tomllib
 from pathlib import Path
 
 import msgspec
 
 from ..engine.errors import InputError
 from ..engine.settings import Count, Positive, Settings, Share, Size
-from ..models.config import LuxConfig
+from ..models.config import Config, DualConfig, LuxConfig, PlaqueConfig, with_family
 from .augment import Augmentation
 
 BUILT_IN = Path(__file__).parent / "recipes"
+_PHASES = {
+    LuxConfig: {"grade", "caption", "pseudo"},
+    DualConfig: {"grade", "caption", "pseudo", "refiner"},
+    PlaqueConfig: {"segment", "query", "caption"},
+}
 
 
 class Phase(Settings, frozen=True):
@@ -18,8 +24,11 @@ class Phase(Settings, frozen=True):
     backbone_rate: float = 0.0  # 0 freezes the backbone and the grade head
     attention_rate: float = 0.0  # CBAM and the batch norms' gains
     head_rate: float = 0.0
-    graph_rate: float = 0.0  # the fusion, the GCN and the gates
-    decoder_rate: float = 0.0
+    graph_rate: float = 0.0  # the fusion, the GCN and the gates; the feature branch's CBAM, alpha and projection
+    decoder_rate: float = 0.0  # the refiner's too
+    segmenter_rate: float = 0.0
+    qformer_rate: float = 0.0  # the prompt mixer's too
+    simulated: Count = 0  # IVUS frames added to each epoch; for the refiner, the faulty captions in one
     frozen_epochs: Count = 0  # the stem, conv2_x and conv3_x wait this long
     average: Share = 0.0  # the phase ends with the mean of the weights over this last share of its steps
     label_smoothing: Share = 0.0  # of the caption loss
@@ -35,6 +44,9 @@ class LossWeights(Settings, frozen=True):
     localisation: float = 0.2  # gamma
     grade: float = 0.3  # delta; in grade pre-training it is 1
     balance: Share = 1.0  # a grade weighs its frequency to the power of minus this
+    bce: float = 1.0  # PlaqueCap's eqs. 6 and 8
+    dice: float = 1.0
+    caption: float = 1.0
 
 
 class Recipe(Settings, frozen=True):
@@ -47,12 +59,20 @@ class Recipe(Settings, frozen=True):
     weight_decay: float = 0.01
     warmup: Share = 0.05
     clip: Positive = 1.0
-    model: LuxConfig = LuxConfig()
+    model: Config = LuxConfig()
     augmentation: Augmentation = Augmentation()
     loss: LossWeights = LossWeights()
     grade: Phase = Phase()
     caption: Phase = Phase()
     pseudo: PseudoRound = PseudoRound()
+    refiner: Phase = Phase()
+    segment: Phase = Phase()
+    query: Phase = Phase()
+
+    def __post_init__(self) -> None:
+        for name in sorted(set().union(*_PHASES.values()) - _PHASES[type(self.model)]):
+            if getattr(self, name).epochs:
+                raise ValueError(f"[{name}] is no phase of this model's family")
 
 
 def read_recipe(name: str) -> Recipe:
@@ -61,6 +81,6 @@ def read_recipe(name: str) -> Recipe:
         known = ", ".join(sorted(file.stem for file in BUILT_IN.glob("*.toml")))
         raise InputError(f"{name} is neither a recipe file nor a built-in recipe ({known}).")
     try:
-        return msgspec.toml.decode(path.read_text(encoding="utf-8-sig"), type=Recipe)
-    except (msgspec.MsgspecError, UnicodeDecodeError) as error:
+        return msgspec.convert(with_family(tomllib.loads(path.read_text(encoding="utf-8-sig"))), Recipe)
+    except (msgspec.MsgspecError, tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
         raise InputError(f"{path} is not a valid recipe: {error}.") from None

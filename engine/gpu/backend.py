@@ -2,25 +2,29 @@
 
 import gc
 from abc import abstractmethod
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 
-from ..backend import Backend, Run, capture_on_second_call
+from ..backend import GPU_ROWS, SIDE_STAGE, Backend, Run, capture_on_second_call
 from ..bundle import Bundle
 from .driver import DeviceArray, Owned, card, check, driver, pinned_like
+from .engines import Variant
 from .fused import FusedGraph
 
 
 class CudaBackend(Backend):
-    device = "cuda"
+    device, rows, overlaps = "cuda", GPU_ROWS, True
 
     def __init__(self, bundle: Bundle, version: str) -> None:
         self.bundle, self.card, self.precision = bundle, card(), bundle.manifest.precision
         self.card.enter()
         flags = driver.CUstream_flags.CU_STREAM_NON_BLOCKING
-        self._stream = Owned(check(driver.cuStreamCreate(flags)), driver.cuStreamDestroy)
-        self.stream = int(self._stream.handle)
+        self._streams = [Owned(check(driver.cuStreamCreate(flags)), driver.cuStreamDestroy) for _ in range(2)]
+        self.stream, self._side = (int(stream.handle) for stream in self._streams)
+        untimed = driver.CUevent_flags.CU_EVENT_DISABLE_TIMING
+        self._events = [Owned(check(driver.cuEventCreate(untimed)), driver.cuEventDestroy) for _ in range(2)]
         self._staging: dict[tuple[int, tuple[int, ...], np.dtype], tuple[Owned, np.ndarray]] = {}
         self._uploading: set[int] = set()  # pinned buffers that the stream may still be reading
         self._fused = FusedGraph.of(self, bundle)
@@ -54,7 +58,27 @@ class CudaBackend(Backend):
         self.card.enter()
         if stage == "graph" and self._fused:
             return self._fused.bind(inputs | outputs)
-        return self.bind_network(stage, inputs, outputs)
+        run = self.bind_network(stage, inputs, outputs)
+        return _OnSide(self, run) if stage == SIDE_STAGE else run
+
+    def stream_of(self, stage: str) -> int:
+        return self._side if stage == SIDE_STAGE else self.stream
+
+    def beside(self, side: Run, main: Run) -> Run:
+        assert isinstance(side, _OnSide)
+        return partial(self.fork, side.run, main)
+
+    def fork(self, side: Run, main: Run | None = None) -> None:
+        """Events order the two streams, and are captured with them as a graph's edges."""
+        self.card.enter()
+        forked, joined = (event.handle for event in self._events)
+        check(driver.cuEventRecord(forked, self.stream))
+        check(driver.cuStreamWaitEvent(self._side, forked, 0))
+        side()
+        check(driver.cuEventRecord(joined, self._side))
+        if main:
+            main()
+        check(driver.cuStreamWaitEvent(self.stream, joined, 0))
 
     @abstractmethod
     def bind_network(self, stage: str, inputs: dict[str, DeviceArray], outputs: dict[str, DeviceArray]) -> Run: ...
@@ -64,6 +88,13 @@ class CudaBackend(Backend):
 
     def fuse(self, run: Run) -> Run:
         return capture_on_second_call(run, self._capture)
+
+    def variant(self, stage: str, inputs: dict[str, DeviceArray]) -> Variant:
+        if "position" not in inputs:
+            return Variant(stage)
+        decoding = self.bundle.manifest.decoding
+        beams = (inputs["position"].shape[1] - decoding.soft_tokens) // decoding.max_tokens
+        return Variant(stage, beams, inputs["tokens"].shape[1])
 
     def _capture(self, run: Run) -> Run:
         gc.collect()  # freeing device memory in the middle of a capture would void it
@@ -94,6 +125,12 @@ class CudaBackend(Backend):
         self._uploading.clear()
 
 
-def beams_of(stage: str, inputs: dict[str, DeviceArray]) -> int:
-    """The decode step is specialised for each beam count, since a cache's length must be static."""
-    return inputs["tokens"].shape[1] if stage == "step" else 1
+@dataclass(frozen=True)
+class _OnSide:
+    """The stage that runs on the second stream. Run alone, it is joined at once."""
+
+    backend: CudaBackend
+    run: Run
+
+    def __call__(self) -> None:
+        self.backend.fork(self.run)

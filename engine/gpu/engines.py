@@ -1,13 +1,15 @@
 """TensorRT engines on disk: a bundle that also holds a built engine for each stage, and the cache of them."""
 
+from collections.abc import Sequence
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
+from typing import NamedTuple
 
 import msgspec
 
-from ..bundle import Bundle, Precision
+from ..bundle import Bundle, Manifest, Precision
 from ..errors import DeviceError
 from ..files import cache_folder
 from ..machine import fingerprint
@@ -44,8 +46,28 @@ class Engines(Settings, frozen=True):
         return msgspec.json.decode(bundle.path(ENGINES).read_bytes(), type=cls)
 
 
-def engine_file(stage: str, beams: int) -> str:
-    return f"{stage}.engine" if beams == 1 else f"{stage}-{beams}.engine"
+class Variant(NamedTuple):
+    """A step is specialised for its cache's length, which must be static, and for the tokens it takes a row."""
+
+    stage: str
+    beams: int = 1
+    lanes: int = 1  # the beams, or the length of a soft prefix
+
+    @property
+    def file(self) -> str:
+        return f"{self.stage}{f'-{self.beams}' * (self.beams > 1)}{'-prefix' * (self.lanes != self.beams)}.engine"
+
+    def sizes(self, manifest: Manifest) -> dict[str, int]:
+        return {"beams": self.lanes, "slots": manifest.decoding.slots(self.beams)}
+
+
+def variants(manifest: Manifest, beams: Sequence[int]) -> list[Variant]:
+    steps = {(count, lanes) for count in beams for lanes in (count, manifest.decoding.soft_tokens or count)}
+    return [
+        Variant(name, *shape)
+        for name, stage in manifest.stages.items()
+        for shape in (sorted(steps) if stage.in_place else [(1, 1)])
+    ]
 
 
 def engine_folder(source: Bundle, target: Target, precision: str) -> Path:

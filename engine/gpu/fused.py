@@ -37,8 +37,7 @@ class FusedGraph:
     @classmethod
     def of(cls, backend: Backend, bundle: Bundle) -> "FusedGraph | None":
         """None for a graph larger than the kernels take; the portable stage then runs."""
-        kernels = graph_kernels(bundle.manifest)
-        if not kernels.supported:
+        if "graph" not in bundle.manifest.stages or not (kernels := graph_kernels(bundle.manifest)).supported:
             return None
         with safe_open(bundle.path(WEIGHTS_FILE), "np") as file:
             return cls(backend, kernels, kernels.weights({name: file.get_tensor(name) for name in WEIGHTS.values()}))

@@ -5,10 +5,9 @@ from itertools import count
 from ..backend import Run
 from ..bundle import Bundle
 from ..ort import CUDA_PROVIDER, bind_session, onnxruntime, open_session
-from .backend import CudaBackend, beams_of
+from .backend import CudaBackend
 from .driver import DeviceArray
-
-_CAPTURED = ("step",)  # ONNX Runtime captures only a graph that has no operator on the CPU
+from .engines import Variant
 
 
 class OrtCudaBackend(CudaBackend):
@@ -17,16 +16,16 @@ class OrtCudaBackend(CudaBackend):
     def __init__(self, bundle: Bundle) -> None:
         onnxruntime.preload_dlls()  # finds CUDA and cuDNN where pip put them
         super().__init__(bundle, onnxruntime.__version__)
-        self._sessions: dict[tuple[str, int], onnxruntime.InferenceSession] = {}
+        self._sessions: dict[Variant, onnxruntime.InferenceSession] = {}
         self._graph_ids = count(1)
-        self._session("encoder", 1)  # so that a missing library is an error on loading
+        self._session(Variant(next(iter(bundle.manifest.stages))))  # so that a missing library is an error on loading
 
     def bind_network(self, stage: str, inputs: dict[str, DeviceArray], outputs: dict[str, DeviceArray]) -> Run:
-        session = self._session(stage, beams_of(stage, inputs))
+        session = self._session(self.variant(stage, inputs))
         binding = bind_session(session, "cuda", inputs, outputs, DeviceArray.data_ptr)
         options = onnxruntime.RunOptions()
         options.add_run_config_entry("disable_synchronize_execution_providers", "1")
-        if stage in _CAPTURED:
+        if self._captured(stage):
             # Each binding has its own addresses, so its own graph. The first run repeats itself to warm up and
             # capture, which is harmless: a step writes the same slots each time, and `pick` does the advancing.
             options.add_run_config_entry("gpu_graph_id", str(next(self._graph_ids)))
@@ -36,16 +35,19 @@ class OrtCudaBackend(CudaBackend):
         """ONNX Runtime replays its own graphs, and a graph cannot be launched inside another's capture."""
         return run
 
-    def _session(self, stage: str, beams: int) -> onnxruntime.InferenceSession:
-        if (stage, beams) not in self._sessions:
+    def _captured(self, stage: str) -> bool:
+        """The steps alone: ONNX Runtime captures only a graph that has no operator on the CPU."""
+        return bool(self.bundle.manifest.stages[stage].in_place)
+
+    def _session(self, variant: Variant) -> onnxruntime.InferenceSession:
+        if variant not in self._sessions:
             settings = {
-                "user_compute_stream": str(self.stream),
-                "enable_cuda_graph": str(int(stage in _CAPTURED)),
+                "user_compute_stream": str(self.stream_of(variant.stage)),
+                "enable_cuda_graph": str(int(self._captured(variant.stage))),
                 "use_tf32": "0",  # fp32 means fp32
                 "cudnn_conv_algo_search": "HEURISTIC",
             }
             manifest = self.bundle.manifest
-            sizes = {"beams": beams, "slots": beams * manifest.decoding.max_tokens}
-            file = self.bundle.path(manifest.stages[stage].file)
-            self._sessions[stage, beams] = open_session(file, 1, CUDA_PROVIDER, settings, sizes)
-        return self._sessions[stage, beams]
+            file = self.bundle.path(manifest.stages[variant.stage].file)
+            self._sessions[variant] = open_session(file, 1, CUDA_PROVIDER, settings, variant.sizes(manifest))
+        return self._sessions[variant]

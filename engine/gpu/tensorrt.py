@@ -5,9 +5,9 @@ from typing import Any
 from ..backend import Run
 from ..bundle import Bundle
 from ..errors import DeviceError, InputError
-from .backend import CudaBackend, beams_of
+from .backend import CudaBackend
 from .driver import DeviceArray, card
-from .engines import Engines, Target, engine_file, import_runtime
+from .engines import Engines, Target, import_runtime
 
 
 class TensorRtBackend(CudaBackend):
@@ -26,10 +26,10 @@ class TensorRtBackend(CudaBackend):
 
     def bind_network(self, stage: str, inputs: dict[str, DeviceArray], outputs: dict[str, DeviceArray]) -> Run:
         """A captured graph holds its context's state, so each binding has a context of its own."""
-        beams = beams_of(stage, inputs)
-        if beams not in self._built.beams:
+        variant, stream = self.variant(stage, inputs), self.stream_of(stage)
+        if (beams := variant.beams) not in self._built.beams:
             raise InputError(f"No engine was built for {beams} beams; run `lesioncap build --beams {beams}`.")
-        engine, scratch = self._engine(engine_file(stage, beams))
+        engine, scratch = self._engine(variant.file)
         context = engine.create_execution_context(self._trt.ExecutionContextAllocationStrategy.USER_MANAGED)
         _expect(context is not None, f"make a context for {stage}")
         context.set_device_memory(scratch.data_ptr(), scratch.nbytes)
@@ -37,7 +37,7 @@ class TensorRtBackend(CudaBackend):
             _expect(context.set_input_shape(name, buffer.shape), f"give {name} the shape {buffer.shape}")
         for name, buffer in (inputs | outputs).items():
             _expect(context.set_tensor_address(name, buffer.data_ptr()), f"bind {name}")
-        return lambda: _expect(context.execute_async_v3(self.stream), f"run {stage}")
+        return lambda: _expect(context.execute_async_v3(stream), f"run {stage}")
 
     def _engine(self, file: str) -> tuple[Any, DeviceArray]:
         """An engine, and the scratch memory that its contexts share: they run in turn on one stream."""

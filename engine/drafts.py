@@ -1,0 +1,50 @@
+"""Guesses at the next tokens, which one step checks together. A wrong guess costs time and changes nothing."""
+
+from collections.abc import Iterable, Sequence
+
+CONTEXT = 4  # tokens that a guess may depend on
+FIRST_LENGTH, MAX_LENGTH = 7, 15
+_PROOF = 2  # tokens that the table must get right, unasked, before it drafts again after a miss
+
+Table = dict[tuple[int, ...], int]
+
+
+def table_of(phrases: Iterable[Sequence[int]]) -> Table:
+    """Each phrase is a context and the token that follows it."""
+    return {tuple(phrase[:-1]): phrase[-1] for phrase in phrases}
+
+
+def table_from(text: Sequence[int]) -> Table:
+    """For rewriting a text, most of which will be copied. Where a context recurs, its first place counts."""
+    ends = range(len(text), 1, -1)
+    return table_of(text[max(end - 1 - size, 0) : end] for end in ends for size in range(1, CONTEXT + 1))
+
+
+class Drafter:
+    """One caption's drafts. They lengthen while they are right, and stop when they are wrong."""
+
+    def __init__(self, table: Table) -> None:
+        self.table, self.length, self._proof = table, FIRST_LENGTH, 0
+        self.drafted = self.accepted = 0
+
+    def draft(self, tokens: Sequence[int], limit: int) -> list[int]:
+        text = list(tokens[-CONTEXT:])
+        known = len(text)
+        while len(text) - known < min(self.length, limit) and (token := self._next(text)) is not None:
+            text.append(token)
+        return text[known:]
+
+    def learn(self, tokens: Sequence[int], drafted: int, accepted: int) -> None:
+        """After a step that ended with `tokens`."""
+        self.drafted, self.accepted = self.drafted + drafted, self.accepted + accepted
+        if drafted:
+            grown = min(2 * self.length + 1, MAX_LENGTH) if accepted == drafted else self.length
+            # One miss at a caption's fork is expected. A table that has yet to be right is not worth a second.
+            self.length, self._proof = grown if 3 * self.accepted >= self.drafted else 0, 0
+        elif not self.length:
+            self._proof = self._proof + 1 if self._next(tokens[:-1]) == tokens[-1] else 0
+            self.length = 3 * (self._proof >= _PROOF)
+
+    def _next(self, text: Sequence[int]) -> int | None:
+        context = tuple(text[-CONTEXT:])
+        return next((self.table[context[n:]] for n in range(len(context)) if context[n:] in self.table), None)

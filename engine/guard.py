@@ -1,0 +1,22 @@
+"""The refiner's guard: it may mend grammar, and nothing else."""
+
+import re
+from itertools import groupby
+
+from .findings import findings
+
+# No word here can assert, negate, grade or place a finding.
+FUNCTION_WORDS = frozenset("a an the is are was were be been has have of in on at to there it its and".split())
+_WORD = re.compile(r"\d+(?:[-.]\d+)?|[^\W\d_]+")
+_NEGATIONS = frozenset({"no", "not", "without"})
+
+
+def keeps_meaning(raw: str, refined: str) -> bool:
+    """Every other word must stay, in order, so a grade or a finding outside our vocabulary is safe too."""
+    return _content(raw) == _content(refined) and findings(raw) == findings(refined)
+
+
+def _content(text: str) -> list[str]:
+    words = [word.removesuffix("s") for word in _WORD.findall(text.lower()) if word not in FUNCTION_WORDS]
+    # A stutter counts once, but two negations are not one.
+    return [kept for word, run in groupby(words) for kept in (run if word in _NEGATIONS else [word])]

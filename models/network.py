@@ -1,0 +1,69 @@
+"""What the three families' networks have in common."""
+
+from abc import ABC, abstractmethod
+from typing import Any, Self
+
+import torch
+from tokenizers import Tokenizer
+from torch import nn
+
+from ..engine.bundle import Precision
+from . import lowrank
+from .resnet import ConvNorm
+from .stages import Stage
+
+FP16_RESIDUAL_SCALE = 2.0**-3
+
+
+class Network(nn.Module, ABC):
+    config: Any
+    tokenizer: Tokenizer
+    decoder: Any  # its `embedding` tells the precision and the device
+
+    @abstractmethod
+    def start_from_pretrained(self, whole: bool = True) -> set[str]:
+        """Loads the hub's weights and adds the adapters. Returns the names of the tensors that stay the hub's.
+
+        Without `whole`, only those are fetched: a checkpoint holds the others entire.
+        """
+
+    @abstractmethod
+    def stages(self) -> dict[str, Stage]: ...
+
+    @abstractmethod
+    def manifest_fields(self) -> dict[str, Any]:
+        """The manifest's labels, preprocessing and decoding."""
+
+    def finalize(self) -> Self:
+        """The form that runs and exports: adapters merged, batch norms folded, nothing to train."""
+        self.eval()
+        lowrank.merge(self)
+        for module in list(self.modules()):
+            if isinstance(module, ConvNorm):
+                module.fold()
+        return self.requires_grad_(False)
+
+    def to_fp16(self) -> Self:
+        """Products in fp16; norms, sums and the residual in fp32. Call it once, after `finalize`."""
+        for name, module in self.named_modules():
+            if hasattr(module, "shrink_residual"):
+                module.shrink_residual(FP16_RESIDUAL_SCALE)
+            if isinstance(module, nn.Linear | nn.Conv2d) or name.endswith(".embedding"):
+                module.half()
+        return self
+
+    @property
+    def precision(self) -> Precision:
+        return "fp16" if self.decoder.embedding.weight.dtype == torch.float16 else "fp32"
+
+    @property
+    def real(self) -> str:
+        """The type of the tensors that products read."""
+        return "float16" if self.precision == "fp16" else "float32"
+
+    @property
+    def device(self) -> torch.device:
+        return self.decoder.embedding.weight.device  # type: ignore[no-any-return]
+
+    def names(self, *prefixes: str) -> set[str]:
+        return {name for name in self.state_dict() if name.startswith(prefixes)}

@@ -1,0 +1,29 @@
+"""The phrases that a bundle drafts from. Bundles are passed around, so none may be one patient's alone."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+
+from ..engine.drafts import CONTEXT
+
+MIN_PATIENTS = 5
+_MAX_PHRASES = 20_000
+
+
+def recurring_phrases(captions: Iterable[tuple[str | None, list[int]]], least: int = MIN_PATIENTS) -> list[list[int]]:
+    """Each context of 1 to CONTEXT tokens, followed by its commonest next token, where enough patients have it.
+
+    Captions that name no patient all count as one's.
+    """
+    patients: defaultdict[tuple[int, ...], set[str | None]] = defaultdict(set)
+    counts: Counter[tuple[int, ...]] = Counter()
+    for patient, tokens in captions:
+        for end in range(2, len(tokens) + 1):
+            for start in range(max(end - CONTEXT - 1, 0), end - 1):
+                counts[tuple(tokens[start:end])] += 1
+                patients[tuple(tokens[start:end])].add(patient)
+    best: dict[tuple[int, ...], int] = {}
+    for phrase, _ in counts.most_common():
+        if len(patients[phrase]) >= least:
+            best.setdefault(phrase[:-1], phrase[-1])
+    # A context that says what its own tail says is not needed.
+    return [[*context, token] for context, token in best.items() if best.get(context[1:]) != token][:_MAX_PHRASES]
