@@ -33,7 +33,7 @@ def _gpu_check(budget: float) -> int:
 def _latency(args: Namespace) -> int:
     import torch
 
-    from ..benchmarks.latency import caption_forced, interleave, machine, peak_megabytes, synthetic_image
+    from ..benchmarks.latency import Work, caption_forced, interleave, machine, peak_megabytes, synthetic_work
     from ..models.backend import TorchBackend
 
     threads = args.threads or default_threads()
@@ -43,12 +43,12 @@ def _latency(args: Namespace) -> int:
     if manifest.precision == "int8" and args.model not in EXPORTED_MODELS and not args.peer:
         raise InputError("An int8 bundle holds no float weights for PyTorch; name its fp32 bundle with --peer.")
     network = models.load_torch(args.peer or args.model)[0].to(device)
-    if network.stages().keys() != manifest.stages.keys() or network.config.preprocessing != manifest.preprocessing:
+    if network.stages().keys() != manifest.stages.keys() or network.manifest_fields()["preprocessing"] != manifest.preprocessing:
         raise InputError(f"{args.peer} is not the model that {args.model} was made from.")
     eager = Captioner(engine.bundle, TorchBackend(network))
 
     with tempfile.TemporaryDirectory(prefix="lesioncap-") as scratch:
-        image = args.image or synthetic_image(Path(scratch))
+        image = Work(args.image) if args.image else synthetic_work(manifest.family, Path(scratch))
         contenders = {"engine": engine, "eager_pytorch": eager}
         timings = interleave(
             {name: partial(caption_forced, c, image, args.tokens) for name, c in contenders.items()}, args.runs

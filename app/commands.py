@@ -2,6 +2,7 @@
 
 import json
 from argparse import Namespace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +14,13 @@ from ..calibration.plan import Plan
 from ..engine.bundle import CALIBRATION, GATE, Bundle
 from ..engine.gpu.engines import ENGINES, Engines
 from ..engine.result import NOTICE
-from ..training.augment import OTHER_SCOPES, augment
+from ..training.augment import other_console, other_scope
+from ..training.faults import plant_faults
+from ..training.synthetic import synthetic_frame, write_simulated
 from . import models
 from .extras import require
 
-_GATE_PHANTOMS = (0, 1, 2, 3) * 6
+_GATE_PHANTOMS = 24
 
 
 def train(args: Namespace) -> int:
@@ -27,6 +30,12 @@ def train(args: Namespace) -> int:
 
     train(read_recipe(args.recipe), args.data, args.out, args.device, args.overwrite, args.start)
     print(f"Wrote {args.out}. Next: lesioncap export {args.out} --out BUNDLE")
+    return 0
+
+
+def simulate(args: Namespace) -> int:
+    write_simulated(args.out, args.frames, args.plaques, args.seed)
+    print(f"Wrote {args.frames} simulated IVUS frames, with masks and captions, to {args.out}.")
     return 0
 
 
@@ -44,12 +53,14 @@ def calibrate(args: Namespace) -> int:
     from ..calibration.calibrate import calibrate
 
     samples, rng = _samples(args.data, args.split, "train"), np.random.default_rng(0)
+    source = Bundle.open(models.resolve(args.model, "fp32"))
+    family = source.manifest.family
     plan = calibrate(
-        Bundle.open(models.resolve(args.model, "fp32")),
+        source,
         samples,
         args.out,
-        vary=lambda frame: augment(frame, None, OTHER_SCOPES, rng, move=True)[0],
-        synthetic=models.phantoms(_GATE_PHANTOMS),
+        vary=partial(other_console if family == "plaquecap" else other_scope, rng=rng),
+        synthetic=[synthetic_frame(family, index, index % 4).pixels for index in range(_GATE_PHANTOMS)],
         frames=args.frames,
         gate_margin=args.gate_margin,
         keep_float=args.keep_float,
@@ -119,16 +130,16 @@ def evaluate(args: Namespace) -> int:
     require("evaluate", "evaluate")
     from ..calibration.evaluate import evaluate
 
-    samples = _samples(args.data, args.split, "test")
-    evaluation = evaluate(models.load(args), samples, args.beams)
+    samples, rng = _samples(args.data, args.split, "test"), np.random.default_rng(0)
+    evaluation = evaluate(models.load(args), samples, args.beams, lambda text: plant_faults(text, rng.integers(1, 4), rng))
     split = "/".join(sorted({sample.split or "all" for sample in samples}))
     if args.json:
         print(json.dumps({"model": args.model, "split": split, **msgspec.to_builtins(evaluation), "notice": NOTICE}))
         return 0
-    print(f"{args.model} on {evaluation.frames} frames ({split})\n{'metric':22}value  95% interval    frames")
+    print(f"{args.model} on {evaluation.frames} frames ({split})\n{'metric':26}value  95% interval    frames")
     for name, estimate in evaluation.metrics.items():
         value, low, high = ("  n/a" if x is None else f"{x:.3f}" for x in (estimate.value, estimate.low, estimate.high))
-        print(f"{name:22}{value}  {low} to {high}  {estimate.frames:6}")
+        print(f"{name:26}{value}  {low} to {high}  {estimate.frames:6}")
     _show({f"labelled {label}, predicted": row for label, row in evaluation.confusion.items()})
     print(NOTICE)
     return 0
@@ -139,7 +150,8 @@ def _samples(data: Path, split: str | None, default: str) -> list[Sample]:
 
 
 def _plan_summary(plan: Plan) -> dict[str, Any]:
-    return {"int8_agreement": msgspec.to_builtins(plan.agreement), "int8_parts_in_float": plan.float_parts}
+    shares = {name: x for name, x in msgspec.to_builtins(plan.agreement or {}).items() if x is not None}
+    return {"int8_agreement": shares, "int8_parts_in_float": plan.float_parts}
 
 
 def _show(fields: dict[str, Any], indent: str = "") -> None:

@@ -3,27 +3,22 @@
 import sys
 import tempfile
 from argparse import Namespace
-from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import numpy as np
+import msgspec
 
 from ..engine import Captioner
 from ..engine.bundle import CALIBRATION, GATE, Bundle
 from ..engine.devices import precision_for
 from ..engine.ort import default_threads
 from ..engine.store import DEFAULT_MODEL, EXPORTED_MODELS, TRAINED_PARTS, cached_bundle, locate
-from ..training.phantom import draw_phantom
+from ..training.synthetic import synthetic_frame
 from .extras import require
 
 if TYPE_CHECKING:
     from ..models.checkpoint import Header
-    from ..models.lux import Lux
-
-
-def phantoms(scores: Sequence[int]) -> list[np.ndarray]:
-    return [draw_phantom(seed, mes).frame for seed, mes in enumerate(scores)]
+    from ..models.network import Network
 
 
 def resolve(model: str, precision: str = "int8") -> Path:
@@ -31,7 +26,7 @@ def resolve(model: str, precision: str = "int8") -> Path:
     if model in EXPORTED_MODELS and not cached_bundle(model, precision).is_dir():
         target = cached_bundle(model, precision)
         require("export", f"The first use of {model}")
-        print(f"Exporting {model} to {target}. This is done once, and takes about a minute.", file=sys.stderr)
+        print(f"Exporting {model} to {target}. This is done once, and takes a minute or two.", file=sys.stderr)
         if precision == "int8":
             from ..calibration.calibrate import apply_plan
 
@@ -57,7 +52,7 @@ def load(args: Namespace) -> Captioner:
     return Captioner.load(folder, args.device, args.threads, args.backend)
 
 
-def load_torch(model: str) -> tuple["Lux", "Header", list[Path]]:
+def load_torch(model: str) -> tuple["Network", "Header", list[Path]]:
     """The PyTorch form of a name, a checkpoint or a float bundle, and its gate and plan, if it has them."""
     from ..models.checkpoint import load_bundle, load_checkpoint
 
@@ -72,9 +67,13 @@ def load_torch(model: str) -> tuple["Lux", "Header", list[Path]]:
 
 def export(model: str, target: Path, fp16: bool = False, compact: bool = False, overwrite: bool = False) -> Bundle:
     from ..export.bundle import export_bundle
+    from ..training.phrases import template_phrases
 
     network, header, carried = load_torch(model)
-    frames = phantoms([0, 3])
+    if header.phrases is None and header.provenance.get("captions") == "template-written":
+        header = msgspec.structs.replace(header, phrases=template_phrases(network))
+    family = str(network.config.__struct_config__.tag)
+    frames = [synthetic_frame(family, index, mes).pixels for index, mes in enumerate((0, 3))]
     return export_bundle(
         network, header, target, frames, fp16=fp16, compact=compact, carried=carried, overwrite=overwrite
     )

@@ -1,4 +1,4 @@
-"""Checks and times every installed GPU back end, offline, on a paper-size model with seeded random weights."""
+"""Checks and times every installed GPU back end, offline, on each family at its `-base` size with seeded random weights."""
 
 import copy
 import tempfile
@@ -20,22 +20,27 @@ from ..engine.bundle import Bundle
 from ..engine.devices import has_ort_cuda
 from ..engine.gpu.engines import installed_runtimes
 from ..engine.gpu.fused import FusedGraph
-from ..engine.lux import LuxPipeline
-from ..engine.preprocess import prepare
+from ..engine.pipeline import Pipeline
 from ..engine.search import Search
 from ..export.bundle import check_stages, export_bundle
 from ..export.engines import build_engines
 from ..kernels.graph import GraphKernels
 from ..models.backend import TorchBackend, TorchCudaBackend, torch_pipeline
 from ..models.checkpoint import Header
-from ..models.config import DecoderConfig, LuxConfig
-from ..models.lux import Lux
+from ..models.config import Config, DecoderConfig, DualConfig, LuxConfig, PlaqueConfig, QFormerConfig
+from ..models.families import build_network
+from ..models.network import Network
 from ..training.captions import all_templates, make_tokenizer
-from ..training.phantom import draw_phantom
+from ..training.synthetic import synthetic_frame
 from .kernel_parity import Arrays, check_kernels
-from .latency import caption_forced, interleave, machine, synthetic_image
+from .latency import caption_forced, interleave, machine, synthetic_work
 
 TOKENS, _RUNS, _GRAPH_REPEATS = 40, 5, 100
+FAMILIES: dict[str, Config] = {
+    "lux": LuxConfig(),
+    "dual": DualConfig(),
+    "plaquecap": PlaqueConfig(qformer=QFormerConfig(24, 192, 6, 3, 1)),
+}
 Opener = Callable[[], Captioner]
 Report = dict[str, Any]
 
@@ -43,7 +48,7 @@ Report = dict[str, Any]
 class CompiledBackend(TorchBackend):
     """The `torch.compile` peer, with its own CUDA graphs."""
 
-    def __init__(self, model: Lux) -> None:
+    def __init__(self, model: Network) -> None:
         super().__init__(model)
         compiled = partial(torch.compile, mode="reduce-overhead", dynamic=False)
         self.stages = {name: replace(stage, run=compiled(stage.run)) for name, stage in self.stages.items()}
@@ -57,29 +62,34 @@ class CompiledBackend(TorchBackend):
 def gpu_check(budget: float) -> Report:
     from ..engine.gpu.driver import card
 
-    started, config, gpu = time.perf_counter(), LuxConfig(), card()
-    with tempfile.TemporaryDirectory(prefix="lesioncap-") as scratch:
-        model, bundle = random_bundle(config, Path(scratch) / "bundle")
-        backends, peers, skipped = _installed(model, bundle, Path(scratch) / "engines")
-        lux = check_family(model, bundle, backends, peers, budget)
+    started, gpu, families = time.perf_counter(), card(), {}
+    for family, config in FAMILIES.items():
+        with tempfile.TemporaryDirectory(prefix="lesioncap-") as scratch:
+            model, bundle = random_bundle(config, Path(scratch) / "bundle")
+            backends, peers, skipped = _installed(model, bundle, Path(scratch) / "engines")
+            if family != "lux":  # compiling takes minutes a family
+                peers.pop("torch.compile", None)
+            families[family] = check_family(model, bundle, backends, peers, budget)
     return {
-        "passed": lux["passed"],
+        "passed": all(found["passed"] for found in families.values()),
         "budget_s": budget,
-        "families": {"lux": lux},
+        "families": families,
         "skipped": skipped,
         "machine": machine() | {"gpu": gpu.name, "capability": gpu.capability},
         "seconds": round(time.perf_counter() - started),
     }
 
 
-def random_bundle(config: LuxConfig, folder: Path) -> tuple[Lux, Bundle]:
+def random_bundle(config: Config, folder: Path) -> tuple[Network, Bundle]:
     torch.manual_seed(0)
-    model = Lux(config, make_tokenizer(DecoderConfig(pretrained=None), all_templates(config.labels) * 5)).finalize()
-    return model, export_bundle(model, Header("lux-random", config), folder, [draw_phantom(0, 3).frame], fp16=True)
+    tokenizer = make_tokenizer(DecoderConfig(pretrained=None), all_templates(LuxConfig().labels, True) * 5)
+    model, family = build_network(config, tokenizer).finalize(), str(config.__struct_config__.tag)
+    header = Header(f"{family}-random", config)
+    return model, export_bundle(model, header, folder, [synthetic_frame(family, 0, 3).pixels], fp16=True)
 
 
 def _installed(
-    model: Lux, bundle: Bundle, engines: Path
+    model: Network, bundle: Bundle, engines: Path
 ) -> tuple[dict[str, Opener], dict[str, Opener], dict[str, str]]:
     """Our back ends, the peers, and why the rest are left out."""
     backends: dict[str, Opener] = {}
@@ -105,7 +115,7 @@ def _installed(
 
 
 def check_family(
-    model: Lux, bundle: Bundle, backends: dict[str, Opener], peers: dict[str, Opener], budget: float
+    model: Network, bundle: Bundle, backends: dict[str, Opener], peers: dict[str, Opener], budget: float
 ) -> Report:
     """A family passes if every back end that is installed is right, and the fastest is within the budget."""
     report: dict[str, Report] = {name: {} for name in (*backends, *peers)}
@@ -116,13 +126,14 @@ def check_family(
             report[name]["golden_cases"] = captioner.verify()
             if name in backends:
                 report[name] |= _check_backend(captioner, model)
-            report[name]["graph_stage_us"] = _time_graph_stage(captioner)
+            if bundle.manifest.family == "lux":
+                report[name]["graph_stage_us"] = _time_graph_stage(captioner)
             working[name] = captioner
         except Exception as error:  # whatever a GPU library raises is this check's finding
             report[name]["error"] = f"{type(error).__name__}: {error}"
-    image = synthetic_image(bundle.folder.parent)
+    work = synthetic_work(bundle.manifest.family, bundle.folder.parent)
     for name, timing in interleave(
-        {n: partial(caption_forced, c, image, TOKENS) for n, c in working.items()}, _RUNS
+        {n: partial(caption_forced, c, work, TOKENS) for n, c in working.items()}, _RUNS
     ).items():
         report[name] |= msgspec.to_builtins(timing)
     ours = [name for name in backends if name in working]
@@ -135,29 +146,28 @@ def check_family(
     return summary | {"precision": "fp16", "tokens": TOKENS, "backends": report}
 
 
-def _check_backend(captioner: Captioner, model: Lux) -> Report:
+def _check_backend(captioner: Captioner, model: Network) -> Report:
     manifest, backend, config = captioner.bundle.manifest, captioner.backend, model.config
     found: Report = {}
-    if backend.device == "cuda":
+    if backend.device == "cuda" and manifest.family == "lux":
         shape = (config.graph, config.preprocessing.grid, config.decoder.width)
         errors = {p: check_kernels(partial(_launch, backend), *shape, p == "fp16") for p in ("fp16", "fp32")}
         found["kernel_parity_error"] = errors
-    pipeline = LuxPipeline(manifest, model.tokenizer, backend)
-    frames = [draw_phantom(seed, 3).frame for seed in (1, 2)]
+    pipeline = captioner.pipeline
+    frames = [synthetic_frame(manifest.family, seed, 3).pixels for seed in (1, 2)]
     check_a_b_a(pipeline, *frames)  # first, so that the stages compared next are the captured ones
     check_stages(pipeline, torch_pipeline(model, Header(manifest.name, config)), frames[0])
     return found | {"a_b_a": "passed", "stage_parity": "passed"}
 
 
-def check_a_b_a(pipeline: LuxPipeline, first: np.ndarray, second: np.ndarray) -> None:
+def check_a_b_a(pipeline: Pipeline, first: np.ndarray, second: np.ndarray) -> None:
     """A captured graph that kept a stale address or value gives B for the third frame, or A for the second."""
-    outputs = []
+    outputs, gate, pipeline.gate = [], pipeline.gate, None
     for frame in (second, second, first, second, first):  # capture happens during the first two
-        (reading,) = pipeline.read([prepare(frame, pipeline.manifest.preprocessing)], Search(12, 12))
-        outputs.append(np.concatenate([reading.heat, pipeline.workspace().read("logits", range(1)).ravel()]))
-    a, b, again = outputs[2:]
-    cells = len(reading.heat)
-    if not np.array_equal(a, again) or np.array_equal(a[:cells], b[:cells]) or np.array_equal(a[cells:], b[cells:]):
+        pipeline.read([pipeline.probe(frame)], Search(20, 20))
+        outputs.append((pipeline.evidence(range(1))[1], pipeline.decoder().space.read("logits", range(1))))
+    pipeline.gate = gate
+    if not all(np.array_equal(a, again) and not np.array_equal(a, b) for a, b, again in zip(*outputs[2:], strict=True)):
         raise ModelError("Frames A, B, A did not give A's result twice and B's once.")
 
 
@@ -172,9 +182,9 @@ def _launch(backend: Backend, kernels: GraphKernels, weights: Mapping[str, np.nd
 
 
 def _time_graph_stage(captioner: Captioner) -> float:
-    pipeline = LuxPipeline(captioner.bundle.manifest, captioner.bundle.tokenizer(), captioner.backend)
-    workspace = pipeline.workspace()
-    row = pipeline.encode([prepare(draw_phantom(1, 3).frame, pipeline.manifest.preprocessing)], workspace)
+    pipeline, row = captioner.pipeline, range(1)
+    workspace = pipeline.frames
+    pipeline.encode([pipeline.view(synthetic_frame("lux", 1, 3))], row)
 
     def repeat() -> None:
         for _ in range(_GRAPH_REPEATS):

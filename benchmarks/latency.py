@@ -15,6 +15,7 @@ from PIL import Image
 
 from ..engine import Captioner, InputError
 from ..engine.ort import onnxruntime
+from ..training.ivus import simulate
 from ..training.phantom import draw_phantom
 
 _WARM_UP = 2
@@ -41,29 +42,39 @@ def interleave(contenders: dict[str, Callable[[], object]], runs: int) -> dict[s
     return {name: Timing(*(round(float(f(ms)), 2) for f in (np.median, np.min, np.max))) for name, ms in timed.items()}
 
 
-def synthetic_image(folder: Path) -> Path:
-    """A phantom saved as a PAL-size JPEG, as a capture card would."""
-    path = folder / "synthetic.jpg"
-    Image.fromarray(draw_phantom(0, 2).frame).resize((720, 576)).save(path, quality=92)
-    return path
+@dataclass(frozen=True)
+class Work:
+    image: Path
+    mask: Path | None = None  # holds PlaqueCap to one plaque; the segmenter still runs
 
 
-def caption_forced(captioner: Captioner, image: Path, tokens: int) -> None:
-    result = captioner.caption(image, min_tokens=tokens, max_tokens=tokens, drafts=False)
-    if result.status != "ok":
-        raise InputError(f"{image} cannot be timed, since it is unsuitable: {result.reason}")
+def synthetic_work(family: str, folder: Path) -> Work:
+    """A phantom saved as a PAL-size JPEG, as a capture card would, or a simulated 512 px IVUS frame."""
+    if family != "plaquecap":
+        Image.fromarray(draw_phantom(0, 2).frame).resize((720, 576)).save(folder / "synthetic.jpg", quality=92)
+        return Work(folder / "synthetic.jpg")
+    drawn = simulate(0, 1, side=512)
+    Image.fromarray(drawn.frame).save(folder / "synthetic.jpg", quality=92)
+    Image.fromarray(drawn.mask).save(folder / "mask.png")
+    return Work(folder / "synthetic.jpg", folder / "mask.png")
 
 
-def peak_megabytes(bundle: Path, image: Path, tokens: int, device: str, threads: int | None) -> float:
+def caption_forced(captioner: Captioner, work: Work, tokens: int) -> None:
+    result = captioner.caption(work.image, min_tokens=tokens, max_tokens=tokens, drafts=False, mask=work.mask)
+    if result.status != "ok" or not result.token_ids:
+        raise InputError(f"{work.image} cannot be timed: {result.reason or 'it shows no plaque to caption.'}")
+
+
+def peak_megabytes(bundle: Path, work: Work, tokens: int, device: str, threads: int | None) -> float:
     """The peak resident memory of a fresh process that loads the bundle and captions, without PyTorch."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(_peak_megabytes, bundle, image, tokens, device, threads).result()
+        return pool.submit(_peak_megabytes, bundle, work, tokens, device, threads).result()
 
 
-def _peak_megabytes(bundle: Path, image: Path, tokens: int, device: str, threads: int | None) -> float:
+def _peak_megabytes(bundle: Path, work: Work, tokens: int, device: str, threads: int | None) -> float:
     captioner = Captioner.load(bundle, device, threads)
     for _ in range(3):
-        caption_forced(captioner, image, tokens)
+        caption_forced(captioner, work, tokens)
     if psutil.LINUX:  # getrusage would report the parent's peak, which survives fork and exec
         return round(int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024 / 1e6)
     memory = psutil.Process().memory_info()

@@ -1,14 +1,18 @@
 """How closely one precision of a model follows another."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
-from ..engine.golden import follow
-from ..engine.lux import MAX_BATCH, LuxPipeline, Reading
-from ..engine.preprocess import View
+from ..engine.decoder import Passage
+from ..engine.pipeline import Pipeline, Reading
+from ..engine.plaquecap import PlaquePipeline
 from ..engine.search import Search
+from ..engine.vessel import WALL
+
+_ROW = range(1)
 
 
 @dataclass(frozen=True)
@@ -19,32 +23,31 @@ class Match:
     offsets: tuple[float, ...] = ()  # added to the tested logits first
 
 
-def read_all(pipeline: LuxPipeline, views: Sequence[View]) -> list[Reading]:
-    search = Search(pipeline.manifest.decoding.max_tokens)
-    batches = (views[start : start + MAX_BATCH] for start in range(0, len(views), MAX_BATCH))
-    return [reading for batch in batches for reading in pipeline.read(batch, search)]
+def read_all(pipeline: Pipeline, views: Sequence[Any]) -> list[Reading]:
+    """With each decoder's inputs copied to the host, before other frames take their rows."""
+    search, rows, readings = Search(pipeline.manifest.decoding.max_tokens, drafts=True), pipeline.backend.rows, []
+    for start in range(0, len(views), rows):
+        for reading in pipeline.read(views[start : start + rows], search):
+            readings.append(replace(reading, passages=[_kept(passage) for passage in reading.passages]))
+    return readings
+
+
+def _kept(passage: Passage) -> Passage:
+    return replace(passage, inputs={name: np.array(value) for name, value in passage.inputs.items()})
 
 
 class Reference:
-    """The fp32 model's answers on some frames, and the inputs of its `memory` stage."""
+    """The fp32 model's answers on some frames."""
 
-    def __init__(self, pipeline: LuxPipeline, views: Sequence[View]) -> None:
-        self.views = views
-        self.readings: list[Reading] = []
-        self.inputs: list[dict[str, np.ndarray]] = []
-        names = pipeline.manifest.stages["memory"].inputs
-        for start in range(0, len(views), MAX_BATCH):
-            readings = read_all(pipeline, views[start : start + MAX_BATCH])
-            self.readings += readings
-            rows = (range(row, row + 1) for row in range(len(readings)))
-            self.inputs += [{name: pipeline.workspace().read(name, row) for name in names} for row in rows]
+    def __init__(self, pipeline: Pipeline, views: Sequence[Any]) -> None:
+        self.views, self.readings = views, read_all(pipeline, views)
 
-    def grades(self, tested: LuxPipeline, frames: int | None = None) -> Match:
-        workspace = tested.workspace()
-        logits = [
-            workspace.read("grade_logits", tested.encode([v], workspace, ("encoder",))) for v in self.views[:frames]
-        ]
-        theirs = np.stack([reading.grade_logits for reading in self.readings[:frames]])
+    def grades(self, tested: Pipeline, frames: int | None = None) -> Match:
+        logits = []
+        for view in self.views[:frames]:
+            tested.encode([view], _ROW, ("encoder",))
+            logits.append(tested.frames.read("grade_logits", _ROW))
+        theirs = np.stack([reading.outputs["grade_logits"] for reading in self.readings[:frames]])
         errors = np.concatenate(logits) - theirs
         errors -= errors.mean(1, keepdims=True)
         offsets = -np.median(errors, 0)
@@ -54,21 +57,26 @@ class Reference:
             float(kept.diagonal().mean()), float(np.abs(errors).mean()), float(kept.mean()), tuple(offsets.tolist())
         )
 
-    def tokens(self, tested: LuxPipeline, frames: int | None = None) -> Match:
-        """Next-token choices, given the reference's tokens and stage inputs. The forced prefix is no choice."""
-        workspace, row = tested.workspace(), range(1)
-        same, errors = [], []
-        for reading, inputs in zip(self.readings[:frames], self.inputs, strict=False):
-            for name, values in inputs.items():
-                workspace.write(name, row, values)
-            workspace.run(("memory",), row)
-            tokens, prefix = reading.decoded.tokens, workspace.read("prefix", row)[0]
-            for scores, token, forced in zip(follow(tested, tokens), tokens, prefix >= 0, strict=False):
-                if not forced:
-                    same.append(scores.argmax() == token)
-                    errors.append(-scores[token])
-        return Match(float(np.mean(same)), float(np.mean(errors)))
+    def masks(self, tested: Pipeline, frames: int | None = None) -> Match:
+        """The mean Dice of the walls."""
+        assert isinstance(tested, PlaquePipeline)
+        scores = []
+        for view, reading in zip(self.views[:frames], self.readings, strict=False):
+            tested.encode([view], _ROW, ("segment",))
+            ours, theirs = tested.segment(view, _ROW) == WALL, reading.outputs.get("mask", 0) == WALL
+            scores.append((2 * np.sum(ours & theirs) + 1) / (np.sum(ours) + np.sum(theirs) + 1))
+        return Match(float(np.mean(scores)), 1 - float(np.mean(scores)))
 
-    def captions(self, tested: LuxPipeline) -> float:
+    def tokens(self, tested: Pipeline, frames: int | None = None) -> Match:
+        """Next-token choices, given the reference's tokens and stage inputs. The forced prefix is no choice."""
+        same, errors = [], []
+        for passage in (passage for reading in self.readings[:frames] for passage in reading.passages):
+            rows = tested.decoder(passage.decoder).follow(passage, passage.tokens)
+            for scores, token in list(zip(rows, passage.tokens, strict=True))[len(passage.prefix) :]:
+                same.append(scores.argmax() == token)
+                errors.append(-scores[token])
+        return Match(float(np.mean(same or 1)), float(np.mean(errors or 0)))
+
+    def captions(self, tested: Pipeline) -> float:
         pairs = zip(read_all(tested, self.views), self.readings, strict=True)
-        return float(np.mean([ours.decoded.tokens == theirs.decoded.tokens for ours, theirs in pairs]))
+        return float(np.mean([ours.tokens == theirs.tokens for ours, theirs in pairs]))

@@ -11,10 +11,8 @@ from tqdm import tqdm
 
 from ..engine.bundle import CALIBRATION, GATE, Bundle, new_bundle, seal
 from ..engine.errors import InputError, ModelError
-from ..engine.frames import read_frame
-from ..engine.gate import refuse_view
-from ..engine.lux import LuxPipeline
-from ..engine.preprocess import prepare
+from ..engine.frames import Frame, read_frame
+from ..engine.pipeline import Pipeline
 from .agreement import Match, Reference
 from .dataset import Sample
 from .gate import fit_gate
@@ -22,10 +20,10 @@ from .plan import Agreement, Plan
 from .quantize import open_pipeline, parts, record_golden, write_int8
 from .ranges import measure_plan
 
-MIN_GRADE_AGREEMENT, MIN_TOKEN_AGREEMENT = 0.97, 0.99
+MIN_GRADE_AGREEMENT, MIN_DICE, MIN_TOKEN_AGREEMENT = 0.97, 0.98, 0.99
 MIN_FRAMES = 20
 _RANGE_FRAMES, _CHECK_FRAMES, _PROBE_FRAMES = 48, 150, 10
-Measure = Callable[[LuxPipeline, int | None], Match]
+Measure = Callable[[Pipeline, int | None], Match]
 
 
 def calibrate(
@@ -52,13 +50,13 @@ def calibrate(
     if not keep_float and target.resolve() == source.folder.resolve():
         raise InputError("An int8 bundle cannot become float again, so it may not replace its source; change --out.")
     with new_bundle(target, overwrite) as folder:
-        files = _usable_files(source, samples, frames)
         pipeline = open_pipeline(source)
-        gate = fit_gate(pipeline, _progress(files, "gate"), synthetic, vary, gate_margin)
+        usable = _usable(pipeline, samples, frames)
+        gate = fit_gate(pipeline, _progress([sample.file for sample in usable], "gate"), synthetic, vary, gate_margin)
         # The frames that set the ranges are not those that judge them.
-        split = min(_RANGE_FRAMES, len(files) // 3)
-        views = [prepare(read_frame(file), source.manifest.preprocessing) for file in files[: split + _CHECK_FRAMES]]
-        plan = measure_plan(source, _progress(views[:split], "ranges"))
+        split = min(_RANGE_FRAMES, len(usable) // 3)
+        views = [pipeline.view(sample.frame(pipeline.takes)) for sample in usable[: split + _CHECK_FRAMES]]
+        plan = measure_plan(source, views[:split])
         reference = Reference(pipeline, views[split:])
         del pipeline
         plan = _settle(source, plan, reference)
@@ -80,25 +78,29 @@ def apply_plan(source: Bundle, target: Path, overwrite: bool = False) -> None:
         record_golden(write_int8(source, Plan.read(source.path(CALIBRATION)), folder))
 
 
-def _usable_files(source: Bundle, samples: Sequence[Sample], limit: int) -> list[Path]:
+def _usable(pipeline: Pipeline, samples: Sequence[Sample], limit: int) -> list[Sample]:
     """A seeded draw of the frames, without blanks and the like, which would teach the gate to pass them."""
-    files: list[Path] = []
+    usable: list[Sample] = []
     for index in np.random.default_rng(0).permutation(len(samples)):
-        file = samples[index].file
-        if len(files) < limit and not refuse_view(prepare(read_frame(file), source.manifest.preprocessing), None):
-            files.append(file)
-    if len(files) < MIN_FRAMES:
-        raise InputError(f"Calibration needs {MIN_FRAMES} or more frames that show mucosa, and has {len(files)}.")
-    return files
+        if len(usable) < limit and not pipeline.refuse(pipeline.view(Frame(read_frame(samples[index].file)))):
+            usable.append(samples[index])
+    if len(usable) < MIN_FRAMES:
+        kind = "an artery" if pipeline.manifest.family == "plaquecap" else "mucosa"
+        raise InputError(f"Calibration needs {MIN_FRAMES} or more frames that show {kind}, and has {len(usable)}.")
+    return usable
 
 
 def _settle(source: Bundle, plan: Plan, reference: Reference) -> Plan:
-    plan, grades = _hold(source, plan, ("encoder",), reference.grades, MIN_GRADE_AGREEMENT, "grades")
-    plan, tokens = _hold(source, plan, ("memory", "step"), reference.tokens, MIN_TOKEN_AGREEMENT, "next tokens")
-    plan = msgspec.structs.replace(plan, logit_offsets=grades.offsets)
-    with _trial(source, plan, tuple(source.manifest.stages)) as tested:
-        shares = (round(share, 4) for share in (grades.share, tokens.share, reference.captions(tested)))
-    return msgspec.structs.replace(plan, agreement=Agreement(len(reference.views), *shares))
+    stages, masks = tuple(source.manifest.stages), source.manifest.family == "plaquecap"
+    test = (reference.masks, MIN_DICE, "masks") if masks else (reference.grades, MIN_GRADE_AGREEMENT, "grades")
+    plan, first = _hold(source, plan, stages[:1], *test)
+    decoders = tuple(name for name in stages if name.endswith(("memory", "step", "pick")))
+    plan, tokens = _hold(source, plan, decoders, reference.tokens, MIN_TOKEN_AGREEMENT, "next tokens")
+    plan = msgspec.structs.replace(plan, logit_offsets=first.offsets)
+    with _trial(source, plan, stages) as tested:
+        share, next_token, caption = (round(x, 4) for x in (first.share, tokens.share, reference.captions(tested)))
+    agreement = Agreement(len(reference.views), None if masks else share, next_token, caption, share if masks else None)
+    return msgspec.structs.replace(plan, agreement=agreement)
 
 
 def _hold(
@@ -131,7 +133,7 @@ def _hold(
 
 
 @contextmanager
-def _trial(source: Bundle, plan: Plan, stages: tuple[str, ...]) -> Iterator[LuxPipeline]:
+def _trial(source: Bundle, plan: Plan, stages: tuple[str, ...]) -> Iterator[Pipeline]:
     """A pipeline of these stages alone, in int8."""
     manifest = msgspec.structs.replace(source.manifest, stages={name: source.manifest.stages[name] for name in stages})
     with tempfile.TemporaryDirectory(prefix="lesioncap-", ignore_cleanup_errors=True) as folder:

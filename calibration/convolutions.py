@@ -11,7 +11,7 @@ from .plan import Plan
 from .residual import fold_sums
 from .weights import Convolution, Ranges, equalise, lookup, read_convolutions
 
-_PART = re.compile(r"encoder\.backbone\.(?:stem|stages\.\d+\.\d+|attention\.\d+)")
+_PART = re.compile(r"\w+\.backbone\.(?:stem|stages\.\d+\.\d+|attention\.\d+)")
 _SAME_RANGE = ("MaxPool", "Transpose", "Reshape", "Unsqueeze")
 
 

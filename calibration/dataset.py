@@ -11,7 +11,7 @@ from unicodedata import normalize
 import numpy as np
 
 from ..engine.errors import InputError
-from ..engine.frames import image_files, read_frame
+from ..engine.frames import Frame, Scale, image_files, read_frame
 from ..engine.supplied import BLANK, VALUES, check_findings, finding_name, parse_grade
 
 _COLUMNS = ("file", "mes", "caption", "mask", "group", "split", "mm per pixel", *VALUES)
@@ -37,6 +37,12 @@ class Sample:
     def plaque_captions(self) -> list[str]:
         """An IVUS frame's captions, from its largest plaque down."""
         return [text.strip() for text in self.caption.split("|")] if self.caption else []
+
+    def frame(self, takes: Sequence[str]) -> Frame:
+        """With the findings, for a model that takes them. Its mask is the answer, so it is not supplied."""
+        scales = (Scale((self.mm_per_pixel,) * 2),) if self.mm_per_pixel else ()
+        findings = dict(self.findings) if "findings" in takes else None
+        return Frame(read_frame(self.file), str(self.file), scales=scales, findings=findings)
 
     def target(self, labels: Sequence[str]) -> np.ndarray:
         """The share of each label: all zero with no grade, and a half each for a grade between two."""

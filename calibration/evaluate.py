@@ -1,15 +1,17 @@
 """A model's metrics on a data folder, for whatever labels the data has."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 from tqdm import tqdm
 
 from ..engine import Captioner, Result
+from ..engine.colitis import POSITIONS, grade_prefix
+from ..engine.dual import DualPipeline
 from ..engine.frames import read_frame
-from ..engine.lux import POSITIONS, grade_prefix
 from ..engine.regions import fill
+from .arteries import compare
 from .dataset import Sample
 from .metrics import Estimate, Statistic, bootstrap, kappa, mean_of, overlap
 
@@ -24,20 +26,40 @@ class Evaluation:
         groups = [sample.group or str(sample.file) for sample in samples]
         self.metrics.update({name: bootstrap(statistic, groups) for name, statistic in statistics.items()})
 
+    def add_means(self, rows: Sequence[tuple[Sample, dict[str, float]]]) -> None:
+        for name in dict.fromkeys(name for _, scores in rows for name in scores):
+            samples, values = zip(*((sample, scores[name]) for sample, scores in rows if name in scores), strict=True)
+            self.add(samples, {name: mean_of(values)})
 
-def evaluate(captioner: Captioner, samples: Sequence[Sample], beams: int | None = None) -> Evaluation:
-    """Frames that the gate refuses count in `suitable` and in nothing else."""
-    labels = captioner.bundle.manifest.labels
-    for sample in samples:
+
+def evaluate(
+    captioner: Captioner,
+    samples: Sequence[Sample],
+    beams: int | None = None,
+    spoil: Callable[[str], str] | None = None,
+) -> Evaluation:
+    """Frames that the gate refuses count in `suitable` and in nothing else. `spoil` plants faults for a refiner."""
+    labels, pipeline = captioner.bundle.manifest.labels, captioner.pipeline
+    colitis = pipeline.manifest.family != "plaquecap"
+    for sample in samples if colitis else ():
         sample.target(labels)  # a grade outside the labels stops the run before the slow part
-    results = captioner.caption_many((read_frame(sample.file) for sample in samples), beams=beams)
+    results = captioner.caption_many((sample.frame(pipeline.takes) for sample in samples), beams=beams)
     pairs = list(zip(samples, tqdm(results, "evaluate", len(samples), disable=None, leave=False), strict=True))
     evaluation = Evaluation(len(samples))
     evaluation.add(samples, {"suitable": mean_of([result.status == "ok" for _, result in pairs])})
     judged = [(sample, result) for sample, result in pairs if result.status == "ok"]
+    if not colitis:
+        compared = [(sample, compare(sample, result)) for sample, result in judged if sample.mask]
+        evaluation.add_means([(sample, found.frame) for sample, found in compared])
+        evaluation.add_means([(sample, scores) for sample, found in compared for scores in found.plaques])
+        _add_texts(evaluation, [(sample, *pair) for sample, found in compared for pair in found.captions], False)
+        return evaluation
     _add_grades(evaluation, judged, labels)
     _add_regions(evaluation, judged)
     _add_captions(evaluation, judged)
+    if spoil and isinstance(pipeline, DualPipeline):
+        texts = [(sample, result.caption, spoil(result.caption)) for sample, result in judged if result.caption]
+        evaluation.add_means([(s, {"refiner_mends": pipeline.refine(bad) == text}) for s, text, bad in texts if bad != text])
     return evaluation
 
 
@@ -85,8 +107,14 @@ def _add_captions(evaluation: Evaluation, pairs: list[tuple[Sample, Result]]) ->
             # The forced prefix is the engine's own; it is scored only against a reference that has one.
             prefix = "" if sample.caption.startswith("MES ") else grade_prefix(result.grade.label)
             rows.append((sample, result.caption.removeprefix(prefix), sample.caption))
+    _add_texts(evaluation, rows, True)
+
+
+def _add_texts(evaluation: Evaluation, rows: list[tuple[Sample, str, str]], findings: bool) -> None:
     if rows:
         from .text_metrics import caption_statistics  # NLTK takes a second to import
 
         samples, captions, references = zip(*rows, strict=True)
-        evaluation.add(samples, caption_statistics(captions, references))
+        statistics = caption_statistics(captions, references).items()
+        # The vocabulary of findings is colitis's.
+        evaluation.add(samples, {n: s for n, s in statistics if findings or not n.startswith(("finding", "halluc"))})

@@ -5,10 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
-from ..engine.frames import read_frame
+from ..engine.frames import Frame, read_frame
 from ..engine.gate import Gate
-from ..engine.lux import LuxPipeline
-from ..engine.preprocess import prepare
+from ..engine.pipeline import Pipeline
 
 _SHARPNESS_MARGIN = 0.2  # of the median calibration frame's
 _SHRINKAGE = 0.2  # of the mean variance, added to each: there may be fewer frames than channels
@@ -16,7 +15,7 @@ _FOLDS = 5
 
 
 def fit_gate(
-    pipeline: LuxPipeline,
+    pipeline: Pipeline,
     files: Iterable[Path],
     synthetic: Sequence[np.ndarray],
     vary: Callable[[np.ndarray], np.ndarray],
@@ -26,11 +25,11 @@ def fit_gate(
 
     The gate passes frames up to `margin` times as far out as the median one.
     """
-    workspace = pipeline.workspace()
 
     def measure(frame: np.ndarray) -> tuple[np.ndarray, float]:
-        view = prepare(frame, pipeline.manifest.preprocessing)
-        return workspace.read("descriptor", pipeline.encode([view], workspace, ("encoder",)))[0], view.sharpness
+        view = pipeline.view(Frame(frame))
+        pipeline.encode([view], range(1), pipeline.frame_stages[:1])
+        return pipeline.frames.read("descriptor", range(1))[0], getattr(view, "sharpness", 0.0)
 
     rows = [(*measure(frame), measure(vary(frame))[0]) for frame in map(read_frame, files)]
     real, sharpness, varied = (np.array(column) for column in zip(*rows, strict=True))

@@ -7,17 +7,18 @@ import msgspec
 from ..engine.settings import Settings
 
 
-class Agreement(Settings, frozen=True):
+class Agreement(Settings, frozen=True, omit_defaults=True):
     """Shares on which int8 agrees with fp32."""
 
     frames: int
-    grade: float
+    grade: float | None
     next_token: float  # given fp32's tokens and stage inputs, past the forced prefix
     caption: float
+    dice: float | None = None  # of PlaqueCap's walls, which stands in for the grade
 
 
 class Plan(Settings, frozen=True):
-    ranges: dict[str, tuple[float, float]]  # of the encoder's activations, by value name
+    ranges: dict[str, tuple[float, float]]  # of the ResNets' activations, by value name
     means: dict[str, list[float]]  # of each channel of the maps that convolutions read
     peaks: dict[str, list[float]]  # of the same channels
     float_parts: tuple[str, ...] = ()  # left unquantized

@@ -8,7 +8,9 @@ import onnx_ir as ir
 from .graphs import CONTRIB, add_node, constant, replace
 from .plan import Plan
 
-_PART = re.compile(r"encoder\.fusion|decoder(?:\.layers\.\d+)?")  # `decoder` alone is the output layer
+# `decoder` alone is the output layer. The segmenter, the prompt encoder, the mixer and the Q-Former are small.
+_PART = re.compile(r"\w+\.fusion|(?:refiner\.)?(?:decoder|reader)(?:\.layers\.\d+)?|sam\.layers\.\d+")
+_MANY_ROWS = re.compile(r"sam\.|.*\.visual_kv/")
 _BLOCKS = (128, 64, 32, 16)
 _MIN_OUTPUTS = 16  # the gates and the grade head stay float
 _UNIT = (np.array(1 / 127, np.float32), np.array(128, np.uint8))
@@ -24,14 +26,14 @@ def quantize_products(graph: ir.Graph, plan: Plan) -> None:
     for node in list(graph):
         name, part, source = f"{node.name}:int8", product_part(node), next(iter(node.inputs), None)
         weight = constant(node.inputs[1]) if part and part not in plan.float_parts else None
-        if source is not None and weight is not None and weight.shape[1] >= _MIN_OUTPUTS:
-            if ".visual_kv/" in name:
+        if source is not None and weight is not None and weight.ndim == 2 and weight.shape[1] >= _MIN_OUTPUTS:
+            if _MANY_ROWS.match(name):
                 if source not in row_codes:
                     row_codes[source] = _row_codes(graph, source)
                 replace(node.outputs[0], _many_rows(graph, name, *row_codes[source], weight.astype(np.float32)))
             elif block := next((size for size in _BLOCKS if len(weight) % size == 0), None):
                 replace(node.outputs[0], _few_rows(graph, name, source, weight.astype(np.float32), block))
-        elif node.op_type == "Gather" and name.startswith("decoder.embedding/"):  # half the bytes, and as good
+        elif node.op_type == "Gather" and "decoder.embedding/" in name:  # half the bytes, and as good
             rows = add_node(graph, "Gather", name, np.asarray(constant(source), np.float16), node.inputs[1])
             replace(node.outputs[0], add_node(graph, "Cast", f"{name}:float", rows, to=ir.DataType.FLOAT))
 

@@ -6,15 +6,16 @@ from pathlib import Path
 import msgspec
 import onnx_ir as ir
 
-from ..engine import golden
+from ..engine import families, golden
 from ..engine.bundle import CALIBRATION, WEIGHTS, Bundle, seal
-from ..engine.lux import LuxPipeline
 from ..engine.ort import OrtBackend
+from ..engine.pipeline import Pipeline
 from .attention import skip_unused_slots
 from .convolutions import backbone_part, quantize_backbone
 from .graphs import save
 from .plan import Plan
 from .products import product_part, quantize_products
+from .ranges import BACKBONE_STAGES
 
 
 def parts(bundle: Bundle, stages: Iterable[str]) -> list[str]:
@@ -29,9 +30,9 @@ def write_int8(source: Bundle, plan: Plan, folder: Path) -> Bundle:
     source.copy_files(folder, without=(WEIGHTS, *(stage.file for stage in stages.values())))
     for name, stage in stages.items():
         model = _load(source, name)
-        if name == "encoder":
+        if name in BACKBONE_STAGES:
             quantize_backbone(model.graph, plan)
-        elif name == "step":
+        elif stage.in_place:
             skip_unused_slots(model.graph)
         quantize_products(model.graph, plan)
         save(model, folder / stage.file)
@@ -46,8 +47,8 @@ def record_golden(bundle: Bundle) -> Bundle:
     return seal(bundle.folder, bundle.manifest)
 
 
-def open_pipeline(bundle: Bundle) -> LuxPipeline:
-    return LuxPipeline(bundle.manifest, bundle.tokenizer(), OrtBackend(bundle))
+def open_pipeline(bundle: Bundle) -> Pipeline:
+    return families.open_pipeline(bundle, OrtBackend(bundle))
 
 
 def _load(bundle: Bundle, stage: str) -> ir.Model:

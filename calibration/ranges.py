@@ -1,7 +1,7 @@
 """The ranges, means and peaks of the backbone's activations on real frames."""
 
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -15,10 +15,20 @@ from .plan import Plan
 from .weights import is_convolution
 
 _MEASURED = ("Conv", "Relu", "Mul", "ReduceMean")
+BACKBONE_STAGES = ("encoder", "features")
 
 
-def measure_plan(bundle: Bundle, views: Iterable[View]) -> Plan:
-    model = ir.load(bundle.path(bundle.manifest.stages["encoder"].file))
+def measure_plan(bundle: Bundle, views: Sequence[View]) -> Plan:
+    plan = Plan({}, {}, {})
+    for name, stage in bundle.manifest.stages.items():
+        if name in BACKBONE_STAGES:
+            found = _measure(bundle.path(stage.file), views)
+            plan = Plan(plan.ranges | found.ranges, plan.means | found.means, plan.peaks | found.peaks)
+    return plan
+
+
+def _measure(file: Path, views: Sequence[View]) -> Plan:
+    model = ir.load(file)
     graph = model.graph
     nodes = [node for node in graph if ".backbone" in (node.name or "") and node.op_type in _MEASURED]
     # The normalised image is the first convolution's input.
@@ -36,7 +46,8 @@ def measure_plan(bundle: Bundle, views: Iterable[View]) -> Plan:
     with tempfile.TemporaryDirectory() as folder:
         save(model, Path(folder) / "ranges.onnx")
         session = open_session(Path(folder) / "ranges.onnx")
-        rows = [session.run(None, {"image": view.image[None], "field": view.field.reshape(1, -1)}) for view in views]
+        image, cells = (value.name for value in graph.inputs)  # no measured value depends on the second
+        rows = [session.run(None, {image: view.image[None], cells: view.field.reshape(1, -1)}) for view in views]
         del session
     seen = {
         output.name: np.array(column) for output, column in zip(graph.outputs, zip(*rows, strict=True), strict=True)

@@ -14,7 +14,7 @@ from .graphs import add_node, operand, producer
 from .plan import Plan
 from .weights import Convolution, Ranges, channel_scale, lookup
 
-_EARLY_SUM = re.compile(r"encoder\.backbone\.stages\.[01]\.\d+/Add")  # later ones cost more and gain little
+_EARLY_SUM = re.compile(r"\w+\.backbone\.stages\.[01]\.\d+/Add")  # later ones cost more and gain little
 Convolutions = dict[ir.Node, Convolution]
 
 

@@ -23,6 +23,7 @@ from .vessel import LUMEN, WALL, Plaque, extent, find_plaques, position, prompt_
 MIN_SIDE, MIN_CONCENTRIC, MAX_COLOURED = 96, 0.42, 0.3
 NO_PLAQUE = "No plaque found."
 _MAX_SIDE = 1024  # a larger picture is measured at this size
+_SMOOTHING = 0.7  # cells: an artery's contours are smoother than its speckle
 _PLACE = re.compile(r"all round|(?:at|from \w+ to) \w+ o'clock")
 _EXTENT = re.compile(r"\w+ quadrants?")
 
@@ -93,7 +94,8 @@ class PlaquePipeline(Pipeline):
     def segment(self, view: Artery, row: range) -> np.ndarray:
         logits = self.frames.read("mask_logits", row)[0]
         check_finite(logits)
-        maps = [cv2.resize(np.ascontiguousarray(plane), view.canvas) > 0 for plane in logits.transpose(2, 0, 1)]
+        smooth = np.atleast_3d(cv2.GaussianBlur(logits, (0, 0), _SMOOTHING))
+        maps = [cv2.resize(np.ascontiguousarray(plane), view.canvas) > 0 for plane in smooth.transpose(2, 0, 1)]
         return tidy(*maps) if len(maps) == 2 else maps[0].view(np.uint8)
 
     def script(self, task: Task, row: range) -> Script:

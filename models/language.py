@@ -66,31 +66,24 @@ class LanguageModel(nn.Module):
         bias: Tensor,
         caches: Sequence[KeyValue] | None = None,
         slot: Tensor | None = None,
+        skip: int = 0,
     ) -> tuple[Tensor, list[KeyValue]]:
-        """Embeddings (batch, n, width) at the positions `own`, with a mask (batch, n, keys), to states and caches."""
-        turn = None if self.places else F.embedding(own, self.turns).unflatten(2, (self.turn_size, -1))
-        turn = None if turn is None else turn.to(self.embedding.weight.dtype)
+        """Embeddings (batch, n, width) at the positions `own`, with a mask (batch, n, keys), to logits and caches."""
+        size, output = self.config.width // self.config.heads, (self.output or self.embedding).weight
+        turn = None if self.places else F.embedding(own, self.turns).unflatten(2, (size, size)).to(output.dtype)
         x = (x + self.places(own) if self.places else x) * self.residual_scale
         bias = torch.cat([bias] * (self.config.heads // self.config.key_heads), 1)[:, None]
         written = []
         for index, layer in enumerate(self.layers):
             x, cache = layer(x, turn, bias, caches[index] if caches else None, slot)
             written.append(cache)
-        return self.final_norm(x), written
-
-    @property
-    def turn_size(self) -> int:
-        return self.config.width // self.config.heads
-
-    def logits(self, states: Tensor) -> Tensor:
-        weight = (self.output or self.embedding).weight
-        return F.linear(states.to(weight.dtype), weight).float()
+        return F.linear(self.final_norm(x[:, skip:] if skip else x).to(output.dtype), output).float(), written
 
     def teach(self, soft: Tensor, tokens: Tensor) -> Tensor:
         """All positions at once, with no cache: the logits that follow each token."""
         x = torch.cat([soft, self.embedding(tokens).float()], 1)
         own = torch.arange(x.shape[1], device=x.device)[None]
-        return self.logits(self(x, own, (own[:, :, None] < own[:, None]) * HIDDEN)[0][:, soft.shape[1] :])
+        return self(x, own, (own[:, :, None] < own[:, None]) * HIDDEN, skip=soft.shape[1])[0]
 
     def shrink_residual(self, factor: float) -> None:
         self.residual_scale *= factor

@@ -97,5 +97,5 @@ class PlaqueCap(Network):
         words = self.decoder.embedding(tokens).float() * (own >= soft.shape[1])[:, :, None]
         x = words + (chosen[..., None] * soft[:, None]).sum(2)
         bias = (own[:, :, None] < position[:, None]) * HIDDEN + hidden
-        states, written = self.decoder(x, own, bias, pairs(caches), slot)
-        return [self.decoder.logits(states), tokens * 0, *(tensor for pair in written for tensor in pair)]
+        logits, written = self.decoder(x, own, bias, pairs(caches), slot)
+        return [logits, tokens * 0, *(tensor for pair in written for tensor in pair)]

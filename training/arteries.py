@@ -13,6 +13,7 @@ from ..engine.frames import read_frame
 from ..engine.masks import read_mask
 from ..engine.preprocess import resize
 from ..engine.vessel import LUMEN, WALL, find_plaques, prompt_of
+from .augment import other_console
 from .captions import plaque_caption
 from .course import Seed
 from .ivus import simulate
@@ -77,8 +78,7 @@ def _vary(frame: np.ndarray, mask: np.ndarray, rng: np.random.Generator, real: b
         flip = np.s_[:, :: rng.choice([-1, 1])]
         frame = cv2.warpAffine(frame[flip], turn, (width, height))
         mask = cv2.warpAffine(mask[flip], turn, (width, height), flags=cv2.INTER_NEAREST)
-        curve = 255 * rng.uniform(0.8, 1.15) * np.linspace(0, 1, 256) ** rng.uniform(0.7, 1.4)
-        frame = cv2.LUT(frame, curve.clip(0, 255).astype(np.uint8))
+        frame = other_console(frame, rng)
     if rng.random() < 0.25:
         margins = rng.integers(0, 1 + len(mask) // 14, 4).tolist()
         frame, mask = (cv2.copyMakeBorder(x, *margins, cv2.BORDER_CONSTANT) for x in (frame, mask))

@@ -51,6 +51,17 @@ def augment(
     return frame, mask
 
 
+def other_scope(frame: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    return augment(frame, None, OTHER_SCOPES, rng, move=True)[0]
+
+
+def other_console(frame: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """An ultrasound frame with another gain and grey curve, and half the time as a recorder would keep it."""
+    curve = 255 * rng.uniform(0.8, 1.2) * np.linspace(0, 1, 256) ** rng.uniform(0.65, 1.5)
+    frame = cv2.LUT(frame, curve.clip(0, 255).astype(np.uint8))
+    return _soften(frame, rng) if rng.random() < 0.5 else frame
+
+
 def _move(
     frame: np.ndarray, mask: np.ndarray | None, settings: Augmentation, rng: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray | None]:

@@ -4,6 +4,9 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 
 from ..engine.drafts import CONTEXT
+from ..models.config import DualConfig, PlaqueConfig
+from ..models.network import Network
+from .captions import all_templates, plaque_templates
 
 MIN_PATIENTS = 5
 _MAX_PHRASES = 20_000
@@ -27,3 +30,15 @@ def recurring_phrases(captions: Iterable[tuple[str | None, list[int]]], least: i
             best.setdefault(phrase[:-1], phrase[-1])
     # A context that says what its own tail says is not needed.
     return [[*context, token] for context, token in best.items() if best.get(context[1:]) != token][:_MAX_PHRASES]
+
+
+def template_phrases(model: Network) -> list[list[int]]:
+    """Templates are nobody's words, so every phrase of theirs is kept."""
+    fields = model.manifest_fields()
+    if isinstance(model.config, PlaqueConfig):
+        texts = plaque_templates()
+    else:
+        templates = all_templates(fields["labels"], findings=isinstance(model.config, DualConfig))
+        texts = [text for text in templates if text.startswith("MES ")]
+    encoded = model.tokenizer.encode_batch(texts, add_special_tokens=False)
+    return recurring_phrases(((None, [*text.ids, fields["decoding"].end]) for text in encoded), least=1)

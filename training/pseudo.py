@@ -8,7 +8,6 @@ from tqdm import tqdm
 
 from ..calibration.dataset import Sample
 from ..calibration.text_metrics import cider
-from ..engine.frames import Frame, read_frame
 from ..engine.colitis import grade_prefix
 from ..engine.pipeline import Pipeline
 from ..engine.search import Search
@@ -28,7 +27,7 @@ def pseudo_captions(pipeline: Pipeline, samples: Sequence[Sample], settings: Pse
     for index, sample in enumerate(tqdm(samples, "pseudo-captions", unit="frame", disable=None, leave=False)):
         if sample.caption:
             continue
-        view = pipeline.view(Frame(read_frame(sample.file), findings=dict(sample.findings) if pipeline.takes else None))
+        view = pipeline.view(sample.frame(pipeline.takes))
         (reading,) = pipeline.read([view], Search(manifest.decoding.max_tokens))
         grade, tokens = int(reading.outputs["grade_logits"].argmax()), reading.passages[0].tokens
         ended = tokens[-1] == manifest.decoding.end
