@@ -1,6 +1,7 @@
 """The command line's grammar, and the one place where an error becomes a sentence and an exit code."""
 
 import io
+import math
 import os
 import sys
 from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError
@@ -8,6 +9,10 @@ from collections.abc import Sequence
 from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from ..engine.sampling import Every
 
 DEFAULT_MODEL_HELP = "a reference model's name or a bundle's folder (default: lux-mini)"
 
@@ -39,6 +44,39 @@ def _positive(text: str) -> int:
     return int(text)
 
 
+def _amount(text: str) -> float:
+    try:
+        if 1e-6 <= float(text) < math.inf:
+            return float(text)
+    except ValueError:
+        pass
+    raise ArgumentTypeError(f"`{text}` is not a number above 0")
+
+
+def _every(text: str) -> "Every":
+    from ..engine.sampling import Every
+
+    try:
+        if text.endswith("s"):
+            return Every(seconds=float(text[:-2]) / 1000 if text.endswith("ms") else float(text[:-1]))
+        return Every(int(text))
+    except ValueError:
+        raise ArgumentTypeError(f"`{text}` is neither frames, such as 10, nor seconds, such as 0.5s") from None
+
+
+def _overlays(text: str) -> int | None:
+    if text != "all" and not text.isdecimal():
+        raise ArgumentTypeError(f"`{text}` is neither a whole number nor `all`")
+    return None if text == "all" else int(text)
+
+
+def _finding(text: str) -> tuple[str, str]:
+    name, _, value = (part.strip() for part in text.partition("="))
+    if not (name and value):
+        raise ArgumentTypeError(f"`{text}` is not NAME=VALUE")
+    return name, value
+
+
 def _parser() -> ArgumentParser:
     parser = ArgumentParser(prog="lesioncap", description="Captions medical frames, and ties the words to regions.")
     parser.add_argument("--version", action="version", version=version("lesioncap"))
@@ -64,9 +102,9 @@ def _parser() -> ArgumentParser:
         sub.add_argument("--out", type=Path, required=True, metavar=what.upper(), help=f"the {what} to write")
         sub.add_argument("--overwrite", action="store_true", help=f"replace a {what} that is already there")
 
-    def data(sub: ArgumentParser, split: str | None = None) -> None:
+    def data(sub: ArgumentParser, split: str | None = None, required: bool = True) -> None:
         sub.add_argument(
-            "--data", type=Path, required=True, metavar="DIR", help="labels.csv and images, or class folders"
+            "--data", type=Path, required=required, metavar="DIR", help="labels.csv and images, or class folders"
         )
         if split:
             sub.add_argument("--split", help=f"a split's name, or `all` (default: {split}, if the data has splits)")
@@ -74,26 +112,43 @@ def _parser() -> ArgumentParser:
     def as_json(sub: ArgumentParser) -> None:
         sub.add_argument("--json", action="store_true", help="print JSON, and nothing else, on standard output")
 
-    sub = command("demo", "caption", "Caption three synthetic frames and draw their overlays.")
+    def captioning(sub: ArgumentParser) -> None:
+        sub.add_argument("--model", default="lux-mini", help=DEFAULT_MODEL_HELP)
+        sub.add_argument("--beams", type=_positive, help="1 is greedy search (default: 1)")
+        sub.add_argument("--min-tokens", type=int, default=0)
+        sub.add_argument("--max-tokens", type=_positive)
+        sub.add_argument("--no-drafts", dest="drafts", action="store_false", help="decode token by token")
+        sub.add_argument("--mm-per-pixel", type=_amount, metavar="X", help="the scale, in place of the file's own")
+        about = "what you have seen, for a dual-branch model; repeat it for more"
+        sub.add_argument("--finding", type=_finding, action="append", default=[], metavar="NAME=VALUE", help=about)
+        as_json(sub)
+        runtime(sub)
+
+    sub = command("demo", "caption", "Caption three synthetic frames, and write their overlays and a report.")
     sub.add_argument("--out", type=Path, default=Path("lesioncap-demo"), metavar="DIR", help="default: %(default)s")
     model(sub)
     runtime(sub)
 
-    sub = command("caption", "caption", "Caption images, and folders of images.")
-    sub.add_argument("inputs", type=Path, nargs="+", metavar="INPUT", help="JPEG, PNG, BMP, TIFF, WebP or a folder")
-    sub.add_argument("--model", default="lux-mini", help=DEFAULT_MODEL_HELP)
-    sub.add_argument("--out", type=Path, metavar="DIR", help="also write an overlay picture of each frame here")
-    sub.add_argument("--beams", type=_positive, help="1 is greedy search (default: 1)")
-    sub.add_argument("--min-tokens", type=int, default=0)
-    sub.add_argument("--max-tokens", type=_positive)
-    as_json(sub)
-    runtime(sub)
+    sub = command("caption", "caption", "Caption images, DICOM files, videos and folders of them.")
+    sub.add_argument("inputs", type=Path, nargs="+", metavar="INPUT", help="an image, DICOM file, video or folder")
+    about = "also write records, overlays and reports here; run it again to continue after an interruption"
+    sub.add_argument("--out", type=Path, metavar="DIR", help=about)
+    sub.add_argument("--every", type=_every, metavar="N|Ns", help="one frame in N, or one every N seconds, as 0.5s")
+    about = "the most overlays of one recording, spread along it; 0 draws none at all (default: 200)"
+    sub.add_argument("--overlays", type=_overlays, default=200, metavar="N|all", help=about)
+    sub.add_argument("--mask", type=Path, metavar="FILE", help="one IVUS frame's mask, in place of the segmenter's")
+    captioning(sub)
+
+    sub = command("live", "live", "Caption the newest frame of a camera, or of a file played in real time.")
+    sub.add_argument("source", metavar="CAMERA|FILE", help="a camera's number, such as 0, a video or a DICOM cine")
+    sub.add_argument("--seconds", type=_amount, help="stop after this long (default: at the end, or on Ctrl-C)")
+    captioning(sub)
 
     sub = command("train", "commands", "Train from a recipe. Run it again to continue after an interruption.")
     sub.add_argument("recipe", metavar="RECIPE", help="a built-in recipe, such as lux-mini, or a TOML file")
     sub.add_argument("--device", choices=("auto", "cpu", "cuda"), default="auto")
     sub.add_argument("--start", type=Path, metavar="CHECKPOINT", help="train this checkpoint further")
-    data(sub)
+    data(sub, required=False)
     output(sub, "checkpoint")
 
     sub = command("export", "commands", "Make a float bundle, checked against PyTorch stage by stage.")
@@ -139,6 +194,10 @@ def _parser() -> ArgumentParser:
     sub.add_argument("--image", type=Path, help="the frame to time (default: a synthetic 720 x 576 JPEG)")
     sub.add_argument("--tokens", type=_positive, default=40, help="tokens forced (default: 40)")
     sub.add_argument("--runs", type=_positive, default=10, help="timed runs of each (default: 10)")
+    sub.add_argument("--peers", action="store_true", help="also time other runtimes on the same model")
+    sub.add_argument("--full", action="store_true", help="run the whole benchmark, which takes much longer")
+    sub.add_argument("--plot", type=Path, metavar="FILE", help="also draw the timings to this file")
+    data(sub, required=False)
     sub.add_argument("--gpu-check", action="store_true", help="check and time every GPU path, offline; prints JSON")
     sub.add_argument(
         "--budget", type=float, default=1.45, help="seconds an image that --gpu-check allows (default: 1.45)"

@@ -101,15 +101,17 @@ def source_name(source: Source) -> str | None:
     return os.fspath(source) if isinstance(source, str | os.PathLike) else None
 
 
-def image_files(folder: Path) -> list[Path]:
-    """The images under a folder, sorted, without hidden files such as macOS's `._a.jpg`."""
+def visible_files(folder: Path) -> list[Path]:
+    """The files under a folder, sorted, without hidden ones such as macOS's `._a.jpg`."""
     return sorted(
         path
         for path in folder.rglob("*")
-        if path.suffix.lower() in SUFFIXES
-        and not any(part.startswith(".") for part in path.relative_to(folder).parts)
-        and not path.is_dir()
+        if not any(part.startswith(".") for part in path.relative_to(folder).parts) and not path.is_dir()
     )
+
+
+def image_files(folder: Path) -> list[Path]:
+    return [path for path in visible_files(folder) if path.suffix.lower() in SUFFIXES]
 
 
 def open_frames(

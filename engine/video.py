@@ -13,7 +13,7 @@ from .errors import InputError
 from .frames import MAX_PIXELS, Contents, Decoded, check_size
 from .sampling import Cursor, check_count
 
-_INDEXED = {"mov", "matroska", "avi"}  # these state their length, and can be sought in exactly
+_INDEXED = {"mov", "matroska", "avi"}  # these state their length
 _BARE = {"h264", "hevc", "mpegvideo"}  # no container and so no times, as DICOM may hold them
 # FFmpeg gets an open file and no protocol, so a playlist can lead it neither to a URL nor to another file.
 _OPTIONS = {
@@ -35,7 +35,7 @@ def video_frames(file: BinaryIO, cursor: Cursor, times: Sequence[float] = ()) ->
     """`times` stand in for those that a bare stream lacks."""
     with _opened(file) as video:
         timed = video.timed(times if video.format in _BARE else ())
-        seekable = video.format in _INDEXED - {"avi"}  # AVI stores no times of display to seek by
+        seekable = video.format in _INDEXED - {"avi"}
         for index, time_s, frame in video.seek(cursor.only) if cursor.only and seekable else cursor.pick(timed):
             yield Decoded(index, None if frame is None or frame.is_corrupt else video.rgb(frame), time_s)
 
@@ -89,7 +89,8 @@ class _Video:
             yield from frames
 
     def _stamp(self, frame: av.VideoFrame | None) -> float | None:
-        ticks = None if frame is None else frame.best_effort_timestamp
+        # AVI stores only the order of decoding, and FFmpeg's guesses from it are out of order with B-frames.
+        ticks = None if frame is None else frame.dts if self.format == "avi" else frame.best_effort_timestamp
         return None if ticks is None else ticks * self._tick
 
     def timed(self, times: Sequence[float]) -> Iterator[tuple[float, av.VideoFrame | None]]:

@@ -34,7 +34,7 @@ class Colours:
         lowest = -(2 ** (self._bits - 1)) if self._signed else 0
         # 8-bit values are ready to show, and a window would make them differ from the same frame as a PNG.
         window = _window(header) if stated in _GREY and self._bits > 8 else None
-        self._black, self._white = window or (lowest, lowest + 2**self._bits - 1)
+        self._range: tuple[float, float] = window or (lowest, lowest + 2**self._bits - 1)
 
     def rgb(self, pixels: np.ndarray, interpretation: str) -> np.ndarray:
         if (pixels.shape[2:] or (1,)) != ((1,) if interpretation in (*_GREY, "PALETTE COLOR") else (3,)):
@@ -44,8 +44,9 @@ class Colours:
         if self._signed and pixels.dtype.kind == "u":  # JPEG knows no sign
             half = 2 ** (self._bits - 1)
             pixels = ((pixels.astype(np.int32) + half) & (2 * half - 1)) - half
-        if pixels.dtype != np.uint8 or (self._black, self._white) != (0, 255):
-            pixels = _bytes((pixels.astype(np.float32) - self._black) * (255 / (self._white - self._black)))
+        if pixels.dtype != np.uint8 or self._range != (0, 255):
+            black, white = self._range
+            pixels = _bytes((pixels.astype(np.float32) - black) * (255 / (white - black)))
         if interpretation in _YBR:
             return _bytes(cv2.transform(pixels.astype(np.float32), _YBR[interpretation]))
         if interpretation in _GREY:

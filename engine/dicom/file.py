@@ -114,7 +114,7 @@ class DicomFile:
                 raise InputError(f"its compression ({name}) is not supported; export it uncompressed")
             yield from (replace(frame, scales=known) for frame in frames)
         if cursor.index not in (self.count, cursor.stop) and cursor.only is None:
-            raise InputError(f"its header gives {self.count:,} frames, but it holds {cursor.index:,}")
+            raise InputError(f"its header gives {self.count:,} as its frame count, but it holds {cursor.index:,}")
 
     def _native(self, cursor: Cursor, times: list[float], vr: str | None, length: int) -> Iterator[Decoded]:
         header, start = self.header, self._file.tell()

@@ -4,6 +4,7 @@ import os
 import numpy as np
 import pytest
 from lesioncap.app.cli import main
+from lesioncap.engine.frames import READABLE
 from PIL import Image
 
 
@@ -30,9 +31,9 @@ def test_json_is_a_line_a_frame_and_a_bad_file_stops_nothing(study, capsys):
 
 def test_overlays_never_replace_a_file_or_become_inputs(study, capsys):  # fault 21
     out = study / "résultats"
-    for _ in range(2):
-        main(["caption", str(study), "--out", str(out)])
-    names = {path.name.removesuffix(".overlay.png") for path in out.iterdir()}
+    for beams in "12":
+        main(["caption", str(study), "--out", str(out), "--beams", beams])
+    names = {path.name.removesuffix(".overlay.png") for path in out.glob("*.png")}
     assert names == {"vue", "vue-2", "vue-3", "vue-4", "blank", "blank-2"}
     picture = np.array(Image.open(out / "vue.overlay.png"))
     assert (picture[:512] == (0, 229, 255)).all(2).any()  # an outline
@@ -59,7 +60,7 @@ def test_a_files_name_stays_text(tmp_path, frames, capsys):
 
 def test_errors_are_a_sentence_and_an_exit_code(tmp_path, capsys):
     assert main(["caption", str(tmp_path)]) == 1
-    assert capsys.readouterr() == ("", f"lesioncap: {tmp_path} holds no JPEG, PNG, BMP, TIFF or WebP image.\n")
+    assert capsys.readouterr() == ("", f"lesioncap: {tmp_path} holds no {READABLE}.\n")
 
 
 def test_verify_info_and_evaluate(data, capsys):

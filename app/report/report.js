@@ -1,0 +1,157 @@
+// Draws a report from JSON (see data.py). Text only ever enters the page as text nodes.
+"use strict";
+const lesioncap = (() => {
+  const SVG = new Set(["svg", "g", "path", "line", "rect", "circle", "text", "image", "title"]);
+  const AXES = { time_s: "time (min:s)", position_mm: "distance along the vessel (mm)", frame: "frame", image: "image" };
+  const STATUSES = { ok: "judged", unsuitable: "unsuitable and left out", error: "unreadable" };
+  const WIDTH = 1100, LEFT = 70, RIGHT = 20, PANEL = 120, GAP = 34;
+
+  function el(tag, attributes, ...children) {
+    const node = SVG.has(tag) ? document.createElementNS("http://www.w3.org/2000/svg", tag) : document.createElement(tag);
+    for (const [name, value] of Object.entries(attributes)) if (value != null) node.setAttribute(name, value);
+    node.append(...children.flat(2).filter((child) => child || child === 0));
+    return node;
+  }
+
+  const count = (n) => n.toLocaleString("en");
+  const percent = (share) => `${Math.round(100 * share)}%`;
+  const capital = (text) => text[0].toUpperCase() + text.slice(1);
+  const colour = (region) => `r${Math.min(region, 4)}`;
+  const outline = (polygons) => polygons.map((points) => `M${points.map(([x, y]) => `${x + 0.5} ${y + 0.5}`).join("L")}Z`).join("");
+  const tally = (frames) => Object.entries(STATUSES).filter(([status]) => frames[status])
+    .map(([status, words]) => `${count(frames[status])} ${words}`).join(", ");
+
+  function clock(seconds) {
+    const rest = +(seconds % 60).toFixed(2);
+    return `${Math.floor(seconds / 60)}:${rest < 10 ? "0" : ""}${rest}`;
+  }
+
+  /** One frame: its picture, its regions and its caption. Pointing at a word or a region lights up the other. */
+  function card({ title, record, remarks, picture, key }) {
+    const linked = (region) => region == null ? {} : { "data-region": region, class: colour(region) };
+    const words = record.tokens.length
+      ? record.tokens.map(({ text, region }) => el("span", linked(region), text))
+      : record.caption ?? `${capital(record.status)}: ${record.reason}`;
+    const legend = record.regions.map((region, index) => {
+      const size = region.area_mm2 != null ? `${region.area_mm2.toFixed(2)} mm²` : percent(region.weight);
+      return el("li", { ...linked(index), tabindex: 0 }, `${capital(region.kind)}, ${region.position}, ${size}`);
+    });
+    for (const part of ["wall", "lumen"]) if (record[part]?.length) legend.push(el("li", { class: part }, capital(part)));
+    const node = el("article", { class: `card ${record.status}${key ? " key" : ""}`, tabindex: -1 },
+      el("h3", {}, title, key && el("small", {}, capital(key))),
+      picture && el("svg", { class: "picture", viewBox: `0 0 ${picture.size.join(" ")}`, role: "img", "aria-label": title },
+        el("image", { href: picture.url, width: picture.size[0], height: picture.size[1], preserveAspectRatio: "none" }),
+        ["wall", "lumen"].map((part) => record[part] && el("path", { class: part, d: outline(record[part]) })),
+        record.regions.map((region, index) => el("path", { ...linked(index), d: outline(region.polygons) }))),
+      el("p", { class: "caption" }, words),
+      remarks.map((remark) => el("p", { class: "remark" }, capital(remark))),
+      record.grade && el("div", { class: "grades" }, Object.entries(record.grade.probabilities).map(([label, share]) =>
+        el("label", { class: label === record.grade.label ? "chosen" : null },
+          `MES ${label} · ${percent(share)}`, el("progress", { value: share })))),
+      el("ul", { class: "legend" }, legend));
+    const light = (region) => {
+      for (const part of node.querySelectorAll("[data-region]")) part.classList.toggle("lit", part.dataset.region === region);
+      node.classList.toggle("pointed", region != null);
+    };
+    for (const type of ["pointerover", "focusin"]) node.addEventListener(type, (event) => light(event.target.dataset.region));
+    for (const type of ["mouseleave", "focusout"]) node.addEventListener(type, () => light(undefined));
+    return node;
+  }
+
+  function ticks(low, high, most, steps = [1, 2, 5, 10]) {
+    const least = (high - low || 1) / most, power = 10 ** Math.floor(Math.log10(least));
+    const step = steps.map((step) => step * power).find((step) => step >= least), found = [];
+    for (let n = Math.ceil(low / step); n * step <= high + 1e-9; n++) found.push(+(n * step).toPrecision(10));
+    return found;
+  }
+
+  function panelsOf({ columns, labels, unit }) {
+    if (labels.length) {
+      const marks = labels.map((label, rank) => [rank, `MES ${label}`]);
+      return [{ name: "Grade", field: "steady", low: -0.4, high: labels.length - 0.6, marks, stepped: true }];
+    }
+    const names = { lumen: `Lumen area (${unit})`, burden: "Plaque burden (%)", plaque: "Plaque area (px)" };
+    return Object.entries(names).filter(([field]) => columns.some((column) => field in column)).map(([field, name]) => {
+      const high = field === "burden" ? 100 : 1.1 * Math.max(...columns.map((column) => column[field] ?? 0)) || 1;
+      return { name, field, low: 0, high, marks: ticks(0, high, 4).map((value) => [value, count(value)]) };
+    });
+  }
+
+  /** The summary along a series. A marker under it leads to each frame that is shown. */
+  function plot(data, cards, nodes) {
+    const { axis, range: [first, last], columns, segment } = data, panels = panelsOf(data);
+    const x = (at) => +(LEFT + 8 + (at - first) / (last - first || 1) * (WIDTH - LEFT - RIGHT - 16)).toFixed(1);
+    const bottom = panels.length * (PANEL + GAP), width = Math.max((WIDTH - LEFT - RIGHT) / columns.length, 2);
+    const drawn = panels.map(({ name, field, low, high, marks, stepped }, index) => {
+      const top = GAP + index * (PANEL + GAP), y = (value) => +(top + PANEL * (high - value) / (high - low)).toFixed(1);
+      const line = columns.map((column, at) => {
+        if (column[field] == null) return "";
+        const [across, down] = [x(column.x), y(column[field])];
+        if (columns[at - 1]?.[field] == null) return `M${across} ${down}h0`;
+        return stepped ? `H${across}V${down}` : `L${across} ${down}`;
+      });
+      return el("g", {},
+        el("text", { class: "name", x: LEFT, y: top - 9 }, name),
+        segment && el("rect", { class: "segment", x: x(segment[0]), width: Math.max(x(segment[1]) - x(segment[0]), 2), y: top, height: PANEL }),
+        columns.map((column) => column.unsuitable > 0 && el("rect", {
+          class: "unsuitable", x: x(column.x) - Math.min(width, 16) / 2, width: Math.min(width, 16),
+          y: top + PANEL * (1 - column.unsuitable), height: PANEL * column.unsuitable })),
+        marks.map(([value, text]) => [el("line", { x1: LEFT, x2: WIDTH - RIGHT, y1: y(value), y2: y(value) }),
+          el("text", { class: "mark", x: LEFT - 8, y: y(value) + 4 }, text)]),
+        columns.map((column) => (column.ranks ?? []).map((rank) =>
+          el("circle", { class: axis === "image" ? "still" : "raw", cx: x(column.x), cy: y(rank), r: columns.length > 60 ? 2.5 : 5 }))),
+        el("path", { class: field, d: line.join("") }));
+    });
+    const across = ticks(first, last, 10, axis === "time_s" && last > 100 ? [1, 1.5, 3, 6, 12] : undefined)
+      .filter((at) => axis === "time_s" || axis === "position_mm" || Number.isInteger(at))
+      .map((at) => el("text", { class: "tick", x: x(at), y: bottom + 36 }, axis === "time_s" ? clock(at) : count(at)));
+    const markers = cards.map(({ x: at, key, title }, index) => {
+      if (at == null) return null;
+      const marker = el("path", { class: `marker${key ? " key" : ""}`, d: `M${x(at)} ${bottom + 4}l7 13h-14z` }, el("title", {}, title));
+      marker.addEventListener("click", () => nodes[index].focus());
+      return marker;
+    }).reverse();
+    const keys = [
+      data.labels.length && axis !== "image" && [["raw", "Each frame"], ["steady", "Steadied grade"]],
+      segment && [["segment", "Worst sustained segment"]],
+      columns.some((column) => column.unsuitable) && [["unsuitable", "Unsuitable"]],
+      [["key", "Key frame"], ["marker", "Other frame shown"]],
+    ].filter(Boolean).flat();
+    return el("figure", {},
+      el("svg", { class: "plot", viewBox: `0 0 ${WIDTH} ${bottom + 60}`, role: "img", "aria-label": `Summary by ${AXES[axis]}` },
+        drawn, across, markers, el("text", { class: "tick", x: (LEFT + WIDTH - RIGHT) / 2, y: bottom + 55 }, AXES[axis])),
+      el("ul", { class: "legend" }, keys.map(([kind, words]) => el("li", { class: kind }, words))));
+  }
+
+  function series({ name, conclusions, frames, grades, cards, plot: data }) {
+    const nodes = cards.map(card), readable = frames.ok + frames.unsuitable;
+    const shares = Object.entries(grades ?? {}).map(([label, n]) => `MES ${label}: ${percent(n / frames.ok)}`).join(", ");
+    return el("section", {},
+      el("h2", {}, name),
+      conclusions.map((sentence, index) => el("p", { class: index ? "conclusion" : "conclusion first" }, sentence)),
+      el("p", { class: "quiet" }, `Frames: ${tally(frames)}.`, shares && frames.ok > 1 && ` ${shares}.`,
+        cards.length < readable && ` ${cards.length} are shown, key frames first.`),
+      data && plot(data, cards, nodes),
+      el("div", { class: "cards" }, nodes));
+  }
+
+  /** Fills `root` with a whole report. */
+  function render(root, data) {
+    const { model, problems } = data, more = (data.frames.error ?? 0) - problems.length;
+    root.classList.add("lesioncap");
+    root.replaceChildren(...[
+      el("header", {},
+        el("h1", {}, "lesioncap report"),
+        el("p", { class: "quiet" }, `Model ${model.name ?? "unknown"}, ${model.precision ?? "unknown precision"}. `,
+          "Point at a word to see its region."),
+        el("p", { class: "notice" }, `${data.notice} No clinician has verified it.`)),
+      ...data.series.map(series),
+      data.series_left_out && el("p", { class: "quiet" },
+        `${count(data.series_left_out)} more series, with milder findings, are in summary.json.`),
+      problems.length && el("section", { class: "problems" }, el("h2", {}, "Could not be read"),
+        el("ul", {}, problems.map((problem) => el("li", {}, problem)), more > 0 && el("li", {}, `${count(more)} more are in results.csv.`))),
+    ].filter(Boolean));
+  }
+
+  return { render, card };
+})();

@@ -1,0 +1,67 @@
+import shutil
+
+import pytest
+from clinical import graded, record, shades, vessel, write_video
+from lesioncap.app.cli import main
+from lesioncap.app.report import report_html, report_of
+from lesioncap.engine.frames import Frame
+from playwright.sync_api import sync_playwright
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not (chromium := shutil.which("chromium")):
+        pytest.skip("needs chromium")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium)
+
+
+@pytest.fixture
+def visit(browser):
+    """Opens a report, which must raise no error and ask for nothing."""
+    page, faults = browser.new_page(), []
+    page.on("pageerror", faults.append)
+    page.on("console", lambda message: faults.append(message.text))
+    page.on("request", lambda request: request.is_navigation_request() or faults.append(request.url))
+    yield lambda path: page.goto(path.as_uri()) and page
+    page.close()
+    assert not faults
+
+
+def test_pointing_at_a_word_lights_its_region_and_markup_stays_text(visit, tmp_path):
+    video = write_video(tmp_path / "<!--<script><img src=x onerror=alert(1)>.mkv", shades(60))
+    labels = ["0-1"] * 20 + ["3"] * 30 + [None] * 10
+    record(video, [graded(at, label, at / 10, str(video), "2") for at, label in enumerate(labels)], tmp_path, "dual")
+    page = visit(tmp_path / "report.html")
+    assert page.inner_text("h2") == str(video) and not page.locator("img").count()
+    assert page.inner_text(".conclusion") == "Worst sustained grade: MES 3, from 0:02.0 to 0:04.9."
+    assert "50 judged, 10 unsuitable" in page.inner_text("section") and "not a medical device" in page.inner_text(
+        "header"
+    )
+    assert page.locator(".plot .segment").count() == 1 and page.locator(".card image").count() == 12
+    card = page.locator(".card").first
+    assert "Predicted MES 3, supplied MES 2" in card.inner_text()
+    opacities = "paths => paths.map(path => +getComputedStyle(path).fillOpacity)"
+    for word, expected in (("3:", [0.3, 0]), ("disease.", [0, 0.3]), ("MES", [0, 0])):
+        card.locator(".caption").get_by_text(word).hover()
+        assert card.locator(".picture path").evaluate_all(opacities) == expected
+    card.locator(".picture path").nth(1).hover()
+    assert card.locator(".caption .lit").all_inner_texts() == [" disease."]
+    page.locator(".plot .marker.key").last.click()
+    assert "frame 20" in page.inner_text(".card:focus h3")
+
+
+def test_a_pullback_in_memory_plots_lumen_and_burden(visit, tmp_path):
+    results = [vessel(at, 2 + abs(at - 5), at / 10) for at in range(10)]
+    data = report_of([Frame(picture) for picture in shades(10)], results, "</script>")
+    (tmp_path / "r.html").write_text(report_html(data), encoding="utf-8")
+    page = visit(tmp_path / "r.html")
+    assert page.locator(".plot .name").all_text_contents() == ["Lumen area (mm²)", "Plaque burden (%)"]
+    assert "Lumen 0.25 mm²" in page.inner_text(".card.key") and page.locator(".card.key path.wall").count() == 1
+
+
+def test_the_demo_writes_a_report_each_time(visit, tmp_path):
+    for name in ("report.html", "report-2.html"):
+        assert main(["demo", "--out", str(tmp_path), "--threads", "1"]) == 0
+        page = visit(tmp_path / name)
+        assert "Synthetic" in page.inner_text("h2") and page.locator(".card image").count() == 3
