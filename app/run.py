@@ -57,7 +57,9 @@ def run(
                 units = []
                 tell(f"This run was finished before, so its results come from {journal.path('results.jsonl')}.")
             elif last:
-                units = [replace(units[last["input"]], start=last["frame"] + 1), *units[last["input"] + 1 :]]
+                unit, *units = units[last["input"] :]
+                if unit.input.is_recording or last["status"] != "error":
+                    units.insert(0, replace(unit, start=last["frame"] + 1))
                 tell(f"Continuing after the {study.statuses.total():,} frames in {journal.path('results.jsonl')}.")
         for outcome in worker(units):
             record = outcome.result.to_dict() | {"input": outcome.number}

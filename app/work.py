@@ -74,14 +74,13 @@ def _read(units: Iterable[Unit], options: Options) -> Iterator[tuple[int, Backdr
     for unit in units:
         # A long recording is cut into as many parts as it may have overlays, and each part's first frame is drawn.
         parts, total = options.overlays, unit.input.contents.frames
-        limited = parts is not None and (parts == 0 or unit.input.is_recording)
         last = -1
         for frame in salvage_frames(unit.input.path, every=options.every, start=unit.start, stop=unit.stop):
             if isinstance(frame, Unreadable):
                 yield unit.number, None, frame
                 continue
-            part = min(frame.index * (parts or 0) // max(total, 1), (parts or 0) - 1) if limited else frame.index
-            yield unit.number, Backdrop.of(frame.pixels) if part > last else None, options.apply(frame)
+            part = frame.index * parts // total if parts and unit.input.is_recording else frame.index
+            yield unit.number, Backdrop.of(frame.pixels) if parts != 0 and part > last else None, options.apply(frame)
             last = part
 
 

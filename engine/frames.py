@@ -135,8 +135,9 @@ def salvage_frames(
     try:
         yield from _walk(source, False, cursor)
     except InputError as error:
-        if cursor.covers(cursor.index):  # otherwise it belongs to another range of this source
-            yield Unreadable(source_name(source), cursor.index, str(error))
+        # Damage before `start` is another range's to report. A failure of the system may have met this one alone.
+        if cursor.index >= start or getattr(error.__context__, "errno", None):
+            yield Unreadable(source_name(source), max(cursor.index, start), str(error))
 
 
 def revisit_frames(source: str | os.PathLike[str] | bytes, times: Mapping[int, float | None]) -> Iterator[Frame]:

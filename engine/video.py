@@ -21,13 +21,16 @@ _OPTIONS = {
     "protocol_whitelist": "none",
 }
 _LIMIT = {"max_pixels": str(MAX_PIXELS)}
+_COUNTED = 1000  # frames: a video said to have fewer is quick to count, or states no true length
 _SEEK_S = 5.0  # a nearer frame is reached sooner by decoding
 _SLACK_S = 0.25  # by which a whole file's frames may end before its stated length
 
 
 def video_contents(file: BinaryIO) -> Contents:
     with _opened(file) as video:
-        frames = video.stated_frames or sum(packet.size > 0 for packet in video.container.demux(video.stream))
+        frames = video.stated_frames
+        if frames < _COUNTED:
+            frames = sum(packet.size > 0 for packet in video.container.demux(video.stream))
         return Contents("video", max(frames, 1), video.duration_s or None)
 
 

@@ -1,5 +1,6 @@
 """As much of a source's header as ties a new object to it, made fit to pass validation."""
 
+import io
 import re
 from collections import defaultdict
 from importlib.metadata import version
@@ -61,7 +62,8 @@ def save(made: Dataset, source: Dataset, path: Path) -> None:
     # UTF-8 is declared only where a name needs it, since older archives refuse it.
     if all(str(element.value).isascii() for element in made.iterall() if element.VR in CUSTOMIZABLE_CHARSET_VR):
         del made.SpecificCharacterSet
-    made.save_as(path)
+    made.save_as(file := io.BytesIO())  # pydicom would drop the error number of a full disk
+    path.write_bytes(file.getbuffer())
 
 
 def _valid(header: Dataset, keyword: str) -> str:

@@ -18,6 +18,8 @@ const lesioncap = (() => {
   const capital = (text) => text[0].toUpperCase() + text.slice(1);
   const colour = (region) => `r${Math.min(region, 4)}`;
   const outline = (polygons) => polygons.map((points) => `M${points.map(([x, y]) => `${x + 0.5} ${y + 0.5}`).join("L")}Z`).join("");
+  // An object lists keys such as "2" before "0-1", whatever order they came in.
+  const byGrade = (values) => Object.entries(values ?? {}).sort(([a], [b]) => a.localeCompare(b));
   const tally = (frames) => Object.entries(STATUSES).filter(([status]) => frames[status])
     .map(([status, words]) => `${count(frames[status])} ${words}`).join(", ");
 
@@ -45,7 +47,7 @@ const lesioncap = (() => {
         record.regions.map((region, index) => el("path", { ...linked(index), d: outline(region.polygons) }))),
       el("p", { class: "caption" }, words),
       remarks.map((remark) => el("p", { class: "remark" }, capital(remark))),
-      record.grade && el("div", { class: "grades" }, Object.entries(record.grade.probabilities).map(([label, share]) =>
+      record.grade && el("div", { class: "grades" }, byGrade(record.grade.probabilities).map(([label, share]) =>
         el("label", { class: label === record.grade.label ? "chosen" : null },
           `MES ${label} · ${percent(share)}`, el("progress", { value: share })))),
       el("ul", { class: "legend" }, legend));
@@ -125,7 +127,7 @@ const lesioncap = (() => {
 
   function series({ name, conclusions, frames, grades, cards, plot: data }) {
     const nodes = cards.map(card), readable = frames.ok + frames.unsuitable;
-    const shares = Object.entries(grades ?? {}).map(([label, n]) => `MES ${label}: ${percent(n / frames.ok)}`).join(", ");
+    const shares = byGrade(grades).map(([label, n]) => `MES ${label}: ${percent(n / frames.ok)}`).join(", ");
     return el("section", {},
       el("h2", {}, name),
       conclusions.map((sentence, index) => el("p", { class: index ? "conclusion" : "conclusion first" }, sentence)),

@@ -52,7 +52,7 @@ def test_each_page_of_a_file_gets_its_result_and_overlay(tmp_path, frames, capsy
 def test_a_files_name_stays_text(tmp_path, frames, capsys):
     Image.fromarray(frames[0]).save(tmp_path / os.fsdecode(b"\x1b[2J\xff.png"))
     (tmp_path / os.fsdecode(b"\xfe.png")).touch()
-    for flags in ([], ["--json"]):
+    for flags in ([], ["--json"], ["--out", str(tmp_path / "out")]):
         assert main(["caption", str(tmp_path), *flags]) == 1
         out = capsys.readouterr().out
         assert "\x1b" not in out and "MES 3" in out

@@ -41,8 +41,9 @@ def test_pointing_at_a_word_lights_its_region_and_markup_stays_text(visit, tmp_p
     assert page.locator(".plot .segment").count() == 1 and page.locator(".card image").count() == 12
     card = page.locator(".card").first
     assert "Predicted MES 3, supplied MES 2" in card.inner_text()
+    assert card.locator(".grades label").all_inner_texts() == ["MES 0-1 · 10%", "MES 2 · 10%", "MES 3 · 80%"]
     opacities = "paths => paths.map(path => +getComputedStyle(path).fillOpacity)"
-    for word, expected in (("3:", [0.3, 0]), ("disease.", [0, 0.3]), ("MES", [0, 0])):
+    for word, expected in (("3:", [0.15, 0]), ("disease.", [0, 0.15]), ("MES", [0, 0])):
         card.locator(".caption").get_by_text(word).hover()
         assert card.locator(".picture path").evaluate_all(opacities) == expected
     card.locator(".picture path").nth(1).hover()

@@ -93,6 +93,11 @@ def test_ranges_join_up_to_the_whole_sample(steps, every, cut):
     assert whole[0][0] == 0 and (every.seconds or [at for at, *_ in whole] == list(range(0, len(timed), every.frames)))
 
 
+def test_a_later_range_reports_a_lost_file_but_not_earlier_damage(tmp_path):
+    assert [fault.index for fault in salvage_frames(tmp_path / "gone.mkv", start=7)] == [7]
+    assert not list(salvage_frames(write_dicom(tmp_path / "d", shades(3), NumberOfFrames=9), start=7))
+
+
 def test_seconds_need_times(tmp_path):
     with pytest.raises(InputError, match="sample it by frames"):
         list(open_frames(write_dicom(tmp_path / "d", shades(3)), every=Every(seconds=1)))
