@@ -43,7 +43,10 @@ def _latency(args: Namespace) -> int:
     if manifest.precision == "int8" and args.model not in EXPORTED_MODELS and not args.peer:
         raise InputError("An int8 bundle holds no float weights for PyTorch; name its fp32 bundle with --peer.")
     network = models.load_torch(args.peer or args.model)[0].to(device)
-    if network.stages().keys() != manifest.stages.keys() or network.manifest_fields()["preprocessing"] != manifest.preprocessing:
+    if (
+        network.stages().keys() != manifest.stages.keys()
+        or network.manifest_fields()["preprocessing"] != manifest.preprocessing
+    ):
         raise InputError(f"{args.peer} is not the model that {args.model} was made from.")
     eager = Captioner(engine.bundle, TorchBackend(network))
 

@@ -2,26 +2,29 @@
 
 from argparse import Namespace
 from collections import Counter
-from collections.abc import Iterable
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
 
-import numpy as np
-
-from ..engine import Captioner, InputError
-from ..engine.frames import Frame, salvage_frames
+from ..calibration.dataset import find_table, read_samples
+from ..engine import Captioner, InputError, ModelError
+from ..engine.frames import salvage_frames
 from ..engine.sampling import EVERY_FRAME
+from ..engine.store import DEFAULT_MODEL
+from ..training.synthetic import synthetic_frame
+from .extras import installed
 from .inputs import Input, find_inputs
 from .journal import FreeNames, writing
-from .models import load, phantoms
+from .models import load
 from .overlay import OVERLAY, Backdrop, overlay_png
 from .report import report_html, report_of
 from .run import run
 from .text import as_text, sign_off, tell
 from .work import Options, work
 
-_DEMO_SCORES = (0, 2, 3)
+_OTHER_FAMILIES = ("dual-base", "plaquecap-base")
+_DEMO_FINDINGS = ({}, {"erythema": "moderate", "bleeding": "no"}, {"ulceration": "yes", "bleeding": "yes"})
 
 
 def caption(args: Namespace) -> int:
@@ -29,6 +32,8 @@ def caption(args: Namespace) -> int:
     if options.mask and not _is_one_frame(inputs):
         raise InputError("--mask goes with one frame, and these inputs hold several.")
     captioner = load_checked(args, options)
+    if "findings" in captioner.pipeline.takes:
+        options = replace(options, listed=_listed_findings(args.inputs))
     worker = partial(work, captioner, options=options)
     study = run(inputs, worker, options, captioner.bundle.manifest, args.out, args.json)
     sign_off(captioner, study.statuses)
@@ -53,8 +58,16 @@ def read_options(args: Namespace) -> Options:
 def load_checked(args: Namespace, options: Options) -> Captioner:
     """Options that the model cannot take are refused before anything is read or written."""
     captioner = load(args)
-    captioner.caption_many([], **options.decoding)
+    captioner.check(**options.decoding, findings=options.findings, mask=options.mask)
     return captioner
+
+
+def _listed_findings(paths: list[Path]) -> dict[str, dict[str, str]]:
+    """The findings and grades in the `labels.csv` of each folder that was named, by file."""
+    samples = (sample for path in paths if path.is_dir() and find_table(path) for sample in read_samples(path))
+    return {
+        str(s.file.resolve()): dict(s.findings) | ({"mes": f"{s.mes[0]}-{s.mes[-1]}"} if s.mes else {}) for s in samples
+    }
 
 
 def _is_one_frame(inputs: list[Input]) -> bool:
@@ -63,22 +76,33 @@ def _is_one_frame(inputs: list[Input]) -> bool:
 
 
 def demo(args: Namespace) -> int:
-    show_demo(load(args), phantoms(_DEMO_SCORES), args.out)
+    show_demo(load(Namespace(**vars(args) | {"model": args.model or DEFAULT_MODEL})), args.out)
+    for model in _OTHER_FAMILIES if not args.model and installed("export") else ():
+        try:
+            with load(Namespace(**vars(args) | {"model": model})) as captioner:
+                show_demo(captioner, args.out)
+        except ModelError as error:  # such as no way to the hub
+            tell(f"{model} is left out. {error}")
     return 0
 
 
-def show_demo(captioner: Captioner, phantoms: Iterable[np.ndarray | Frame], folder: Path) -> Path:
+def show_demo(captioner: Captioner, folder: Path) -> Path:
     """Captions synthetic frames, writes their overlays and a report under new names, and returns the report's path."""
-    frames = [frame if isinstance(frame, Frame) else Frame(frame) for frame in phantoms]
+    manifest = captioner.bundle.manifest
+    frames = [
+        replace(synthetic_frame(manifest.family, index), findings=findings if manifest.family == "dual" else None)
+        for index, findings in enumerate(_DEMO_FINDINGS)
+    ]
+    stem = "" if manifest.family == "lux" else f"{manifest.family}-"
     results, free = [captioner.caption(frame) for frame in frames], FreeNames(folder)
     print("Synthetic phantom frames, drawn by code:")
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
         for number, (frame, result) in enumerate(zip(frames, results, strict=True), 1):
-            path = free(f"synthetic-{number}", OVERLAY)
+            path = free(f"{stem}synthetic-{number}", OVERLAY)
             path.write_bytes(overlay_png(Backdrop.of(frame.pixels), result, "Synthetic frame. "))
             print(as_text(result, str(path)))
-        report = free("report", ".html")
+        report = free(f"{stem}report", ".html")
         data = report_of(frames, results, "Synthetic phantom frames, drawn by code")
         report.write_text(report_html(data), encoding="utf-8")
     tell(f"Report: {report}")

@@ -124,9 +124,10 @@ def _parser() -> ArgumentParser:
         as_json(sub)
         runtime(sub)
 
-    sub = command("demo", "caption", "Caption three synthetic frames, and write their overlays and a report.")
+    sub = command("demo", "caption", "Caption synthetic frames with each family that is installed, and write reports.")
     sub.add_argument("--out", type=Path, default=Path("lesioncap-demo"), metavar="DIR", help="default: %(default)s")
     model(sub)
+    sub.set_defaults(model=None)
     runtime(sub)
 
     sub = command("caption", "caption", "Caption images, DICOM files, videos and folders of them.")
@@ -150,6 +151,12 @@ def _parser() -> ArgumentParser:
     sub.add_argument("--start", type=Path, metavar="CHECKPOINT", help="train this checkpoint further")
     data(sub, required=False)
     output(sub, "checkpoint")
+
+    sub = command("simulate", "commands", "Write a data folder of simulated IVUS frames, with masks and captions.")
+    sub.add_argument("--out", type=Path, required=True, metavar="DIR", help="a new folder")
+    sub.add_argument("--frames", type=_positive, default=400, help="default: 400")
+    sub.add_argument("--plaques", type=int, choices=range(4), help="in every frame (default: a mix)")
+    sub.add_argument("--seed", type=_positive, default=10_000, help="of the first frame (default: 10000)")
 
     sub = command("export", "commands", "Make a float bundle, checked against PyTorch stage by stage.")
     sub.add_argument("model", metavar="NAME|CHECKPOINT", help="a reference model, a checkpoint or a float bundle")

@@ -131,7 +131,9 @@ def evaluate(args: Namespace) -> int:
     from ..calibration.evaluate import evaluate
 
     samples, rng = _samples(args.data, args.split, "test"), np.random.default_rng(0)
-    evaluation = evaluate(models.load(args), samples, args.beams, lambda text: plant_faults(text, rng.integers(1, 4), rng))
+    evaluation = evaluate(
+        models.load(args), samples, args.beams, lambda text: plant_faults(text, rng.integers(1, 4), rng)
+    )
     split = "/".join(sorted({sample.split or "all" for sample in samples}))
     if args.json:
         print(json.dumps({"model": args.model, "split": split, **msgspec.to_builtins(evaluation), "notice": NOTICE}))

@@ -10,6 +10,10 @@ _EXPORT = (*_CALIBRATE, "torch", "onnxscript", "huggingface_hub", "psutil")
 MODULES = {"calibrate": _CALIBRATE, "evaluate": _EVALUATE, "export": _EXPORT, "train": (*_EXPORT, *_EVALUATE)}
 
 
+def installed(extra: str) -> bool:
+    return all(find_spec(module) for module in MODULES[extra])
+
+
 def require(extra: str, purpose: str) -> None:
-    if not all(find_spec(module) for module in MODULES[extra]):
+    if not installed(extra):
         raise LesioncapError(f'{purpose} needs the `{extra}` extra: in the checkout, run pip install ".[{extra}]".')

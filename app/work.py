@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 from ..engine import Captioner, Result
 from ..engine.frames import Frame, Scale, Unreadable, salvage_frames
 from ..engine.sampling import EVERY_FRAME, Every
+from ..engine.supplied import check_findings
 from .inputs import Input
 from .overlay import Backdrop, overlay_png
 
@@ -30,10 +31,13 @@ class Options:
     findings: Mapping[str, str] | None = None
     mask: Path | None = None
     overlays: int | None = 0  # the most for one recording; None draws every frame
+    listed: Mapping[str, Mapping[str, str]] = field(default_factory=dict)  # findings by file, which `findings` overrule
 
     def apply(self, frame: Frame) -> Frame:
         scales = (Scale((self.mm_per_pixel, self.mm_per_pixel)),) if self.mm_per_pixel else frame.scales
-        return replace(frame, scales=scales, findings=self.findings, mask=self.mask)
+        listed = self.listed.get(str(Path(frame.source).resolve()), {}) if self.listed and frame.source else {}
+        findings = {**listed, **check_findings(self.findings or {})}
+        return replace(frame, scales=scales, findings=findings or None, mask=self.mask)
 
 
 @dataclass(frozen=True)

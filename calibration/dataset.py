@@ -64,10 +64,14 @@ class Sample:
         return mask > (mask.max() // 8)
 
 
+def find_table(folder: Path) -> Path | None:
+    return next((path for path in folder.iterdir() if path.name.lower() == "labels.csv"), None)
+
+
 def read_samples(folder: Path) -> list[Sample]:
     if not folder.is_dir():
         raise InputError(f"{folder} is not a folder.")
-    table = next((path for path in folder.iterdir() if path.name.lower() == "labels.csv"), None)
+    table = find_table(folder)
     samples = _from_table(table) if table else [_from_folders(folder, file) for file in image_files(folder)]
     if not samples:
         raise InputError(f"{table or folder} holds no images.")

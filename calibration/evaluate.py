@@ -59,7 +59,9 @@ def evaluate(
     _add_captions(evaluation, judged)
     if spoil and isinstance(pipeline, DualPipeline):
         texts = [(sample, result.caption, spoil(result.caption)) for sample, result in judged if result.caption]
-        evaluation.add_means([(s, {"refiner_mends": pipeline.refine(bad) == text}) for s, text, bad in texts if bad != text])
+        evaluation.add_means(
+            [(s, {"refiner_mends": pipeline.refine(bad) == text}) for s, text, bad in texts if bad != text]
+        )
     return evaluation
 
 

@@ -166,7 +166,9 @@ class Captioner:
         finally:
             task.done = True
 
-    def _many(self, sources: Iterable[Source | Frame | Unreadable], request: Request, search: Search) -> Iterator[Result]:
+    def _many(
+        self, sources: Iterable[Source | Frame | Unreadable], request: Request, search: Search
+    ) -> Iterator[Result]:
         rows, jobs = self.backend.rows, many_jobs(self.pipeline, sources, request)
         if isinstance(sources, list | tuple):  # a caller's own iterator may be tied to its thread
             jobs = ahead(jobs, rows)

@@ -6,7 +6,30 @@ from itertools import groupby
 from .findings import findings
 
 # No word here can assert, negate, grade or place a finding.
-FUNCTION_WORDS = frozenset("a an the is are was were be been has have of in on at to there it its and".split())
+FUNCTION_WORDS = frozenset(
+    [
+        "a",
+        "an",
+        "the",
+        "is",
+        "are",
+        "was",
+        "were",
+        "be",
+        "been",
+        "has",
+        "have",
+        "of",
+        "in",
+        "on",
+        "at",
+        "to",
+        "there",
+        "it",
+        "its",
+        "and",
+    ]
+)
 _WORD = re.compile(r"\d+(?:[-.]\d+)?|[^\W\d_]+")
 _NEGATIONS = frozenset({"no", "not", "without"})
 

@@ -8,7 +8,6 @@ from .frames import Source, read_frame, source_name
 from .vessel import LUMEN, WALL
 
 
-
 def read_mask(source: Source, shape: tuple[int, ...]) -> np.ndarray:
     """Any values or colours will do. The background is at the corners, and of two others the lumen is the inner."""
     name = source_name(source) or "The mask"

@@ -21,7 +21,9 @@ _LIGHT_STAGES = ("graph", "pick", f"{REFINER}pick")  # too little work to pay fo
 
 
 def check_installation() -> None:
-    found = {path.name.partition("-")[0] for path in Path(onnxruntime.__file__).parents[1].glob("onnxruntime*.dist-info")}
+    found = {
+        path.name.partition("-")[0] for path in Path(onnxruntime.__file__).parents[1].glob("onnxruntime*.dist-info")
+    }
     if {"onnxruntime", "onnxruntime_gpu"} <= found:
         raise DeviceError(
             "onnxruntime and onnxruntime-gpu are both installed, and they own the same files; "

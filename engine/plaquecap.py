@@ -101,7 +101,9 @@ class PlaquePipeline(Pipeline):
     def script(self, task: Task, row: range) -> Script:
         view: Artery = task.view
         if self.strange(row):
-            return Reading(refusal="The frame is unlike the intravascular ultrasound that this model was calibrated on.")
+            return Reading(
+                refusal="The frame is unlike the intravascular ultrasound that this model was calibrated on."
+            )
         mask = self.segment(view, row) if view.mask is None else view.mask
         if view.mask is None and "lumen" in self.manifest.labels and not mask.any():
             return Reading(refusal="No lumen was found in the frame.")

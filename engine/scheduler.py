@@ -53,7 +53,9 @@ class Scheduler:
 
     def decoder(self, family: Family, name: str = "", beams: int = 1) -> Decoder:
         if (name, beams) not in self._decoders:  # greedy search's are kept, and those of one other beam count
-            self._decoders = {key: d for key, d in self._decoders.items() if key[1] in (1, beams) or d.active or beams == 1}
+            self._decoders = {
+                key: d for key, d in self._decoders.items() if key[1] in (1, beams) or d.active or beams == 1
+            }
             self._decoders[name, beams] = open_decoder(family.backend, family.manifest, name, beams)
         return self._decoders[name, beams]
 

@@ -8,7 +8,11 @@ from .files import cache_folder, sha256
 from .machine import fingerprint
 
 DEFAULT_MODEL = "lux-mini"
-EXPORTED_MODELS = ("lux-base", "dual-base", "plaquecap-base")  # they ship as trained parts, and are exported into the cache
+EXPORTED_MODELS = (
+    "lux-base",
+    "dual-base",
+    "plaquecap-base",
+)  # they ship as trained parts, and are exported into the cache
 TRAINED_PARTS = Path(__file__).parent.parent / "models" / "weights"
 _SHIPPED = Path(__file__).parent / "bundles"
 

@@ -13,11 +13,11 @@ from ..engine import Captioner
 from ..engine.backend import GPU_ROWS, Backend, Run, capture_on_second_call
 from ..engine.bundle import FORMAT, Bundle, Manifest
 from ..engine.errors import DeviceError, InputError
+from ..engine.families import PIPELINES
 from ..engine.gpu import require_cuda
 from ..engine.gpu.fused import FusedGraph
-from ..engine.families import PIPELINES
-from ..engine.pipeline import Pipeline
 from ..engine.machine import processor
+from ..engine.pipeline import Pipeline
 from ..engine.store import locate
 from .checkpoint import Header, load_bundle
 from .network import Network

@@ -51,7 +51,11 @@ class FeatureBranch(nn.Module):
         mass, zone = (members * heat[:, None]).sum(2), self.regions.zones(self.regions.centroids(members))
         if self.codes is not None:  # the heaviest region's zone, and whether there are no regions, one or more
             count = (mass[:, :2] > 0).sum(1, keepdim=True)
-            x = x + F.embedding(zone[:, :1], self.codes) * (count > 0)[..., None] + F.embedding(ZONES + count, self.codes)
+            x = (
+                x
+                + F.embedding(zone[:, :1], self.codes) * (count > 0)[..., None]
+                + F.embedding(ZONES + count, self.codes)
+            )
         return Features(x.to(dtype), mass, self.regions.owners(members), zone)
 
     def modulate(self, attended: Tensor, heat: Tensor) -> Tensor:

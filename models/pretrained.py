@@ -90,7 +90,9 @@ def adapt_resnet(model: nn.Module, path: str, config: BackboneConfig, whole: boo
     if not config.rank:
         return set()
     lowrank.adapt(backbone.get_submodule("stages"), config.rank, lambda name: not name.startswith("0."))
-    return {f"{path}.{name}" for name in backbone.state_dict() if name.endswith((".convolution.weight", ".base.weight"))}
+    return {
+        f"{path}.{name}" for name in backbone.state_dict() if name.endswith((".convolution.weight", ".base.weight"))
+    }
 
 
 def adapt_t5(model: nn.Module, path: str, config: DecoderConfig, whole: bool) -> set[str]:

@@ -89,7 +89,9 @@ class Layer(EncoderLayer):
 
     def remember(self, visual: Tensor, nodes: Tensor | None = None) -> KeyValue:
         """Cross-attention keys (batch, heads, size, keys) and values (batch, heads, keys, size)."""
-        joined = self.visual_kv(visual) if nodes is None else torch.cat([self.visual_kv(visual), self.graph_kv(nodes)], 1)
+        joined = (
+            self.visual_kv(visual) if nodes is None else torch.cat([self.visual_kv(visual), self.graph_kv(nodes)], 1)
+        )
         keys, values = split_heads(joined, 2 * self.heads).chunk(2, 1)
         return keys.transpose(2, 3), values
 

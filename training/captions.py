@@ -77,7 +77,9 @@ def make_tokenizer(config: "DecoderConfig | LanguageConfig", texts: Iterable[str
         tokenizer = Tokenizer.from_file(str(fetch(config, "tokenizer.json")))
         stop = getattr(config, "stop_token", None)
         if stop is not None and tokenizer.decode([stop]).strip():
-            raise InputError(f"stop_token {stop} is `{tokenizer.decode([stop])}` here; give a line break's or the end's.")
+            raise InputError(
+                f"stop_token {stop} is `{tokenizer.decode([stop])}` here; give a line break's or the end's."
+            )
         return tokenizer
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)

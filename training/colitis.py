@@ -174,7 +174,9 @@ class ColitisCourse(Course):
 
 
 def _matched(config: Any, histogram: list[list[float]]) -> Any:
-    return msgspec.structs.replace(config, preprocessing=msgspec.structs.replace(config.preprocessing, histogram=histogram))
+    return msgspec.structs.replace(
+        config, preprocessing=msgspec.structs.replace(config.preprocessing, histogram=histogram)
+    )
 
 
 def _spread(samples: Sequence[Sample]) -> Sequence[Sample]:

@@ -170,7 +170,9 @@ class PlaqueCourse(Course):
     def _plaques(self, seen: Sequence[Seen]) -> tuple[list[int], Tensor, Tensor, list[str]]:
         rows = [(index, *plaque) for index, frame in enumerate(seen) for plaque in frame.artery.plaques]
         side = self.model.config.size // 4
-        boxes, masks = (torch.from_numpy(np.array([row[n] for row in rows], np.float32)).to(self.device) for n in (1, 2))
+        boxes, masks = (
+            torch.from_numpy(np.array([row[n] for row in rows], np.float32)).to(self.device) for n in (1, 2)
+        )
         return [row[0] for row in rows], boxes.reshape(-1, 4), masks.reshape(-1, side, side), [row[3] for row in rows]
 
     def _see(self, samples: Sequence[Sample | int]) -> list[Seen]:

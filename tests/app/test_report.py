@@ -63,6 +63,6 @@ def test_a_pullback_in_memory_plots_lumen_and_burden(visit, tmp_path):
 
 def test_the_demo_writes_a_report_each_time(visit, tmp_path):
     for name in ("report.html", "report-2.html"):
-        assert main(["demo", "--out", str(tmp_path), "--threads", "1"]) == 0
+        assert main(["demo", "lux-mini", "--out", str(tmp_path), "--threads", "1"]) == 0
         page = visit(tmp_path / name)
         assert "Synthetic" in page.inner_text("h2") and page.locator(".card image").count() == 3

@@ -124,7 +124,7 @@ def test_captioning_opens_no_socket_and_leaves_no_telemetry(tmp_path):
     home, log = tmp_path / "home", tmp_path / "calls"
     home.mkdir()
     environment = {"HOME": str(home), "PATH": os.environ["PATH"], "LESIONCAP_CACHE": str(tmp_path / "cache")}
-    script = "from lesioncap.app.cli import main; raise SystemExit(main(['demo', '--device', 'cpu']))"
+    script = "from lesioncap.app.cli import main; raise SystemExit(main(['demo', 'lux-mini', '--device', 'cpu']))"
     command = ["strace", "-f", "-e", "trace=socket,connect,execve", "-o", log, sys.executable, "-c", script]
     subprocess.run(command, env=environment, cwd=tmp_path, check=True, capture_output=True)
     assert "execve" in log.read_text()
