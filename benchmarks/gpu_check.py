@@ -1,4 +1,4 @@
-"""Checks and times every installed GPU back end, offline, on each family at its `-base` size with seeded random weights."""
+"""Checks and times every installed GPU back end, offline, on each family at full size with random weights."""
 
 import copy
 import tempfile

@@ -8,9 +8,9 @@ import numpy as np
 
 from .preprocess import Box, resize
 
-_SHORT_SIDE, _CELL = 224, 4  # of the picture in which the catheter is sought, and of its cells
+_SHORT_SIDE, _CELL = 448, 8  # of the picture in which the catheter is sought, and of its cells
 _MAX_CELLS = 200  # along the long side
-_FLAT = 12.0  # a cell's mean squared gradient, below which it has no texture
+_FLAT = 8.0  # a cell's mean squared gradient, below which it has no texture
 _FILLS = 0.8  # a disc that reaches this share of the way to a square frame's edge is taken to fill it
 
 
@@ -41,14 +41,14 @@ def find_disc(grey: np.ndarray) -> tuple[Box, float]:
     height, width = grey.shape
     cell = max(min(height, width) * _CELL / _SHORT_SIDE, max(height, width) / _MAX_CELLS)
     columns, rows = (max(round(side / cell), 1) for side in (width, height))
-    small = cv2.resize(grey, (columns * _CELL, rows * _CELL), interpolation=cv2.INTER_AREA)
+    small = cv2.resize(grey, (columns * _CELL, rows * _CELL), interpolation=cv2.INTER_AREA if cell > 2 * _CELL else cv2.INTER_LINEAR)
     dx, dy = (cv2.Sobel(small, cv2.CV_32F, *order) for order in ((1, 0), (0, 1)))
     xx, yy, xy = (cv2.resize(p, (columns, rows), interpolation=cv2.INTER_AREA) for p in (dx * dx, dy * dy, dx * dy))
     cos, sin = (xx - yy) / (xx + yy + _FLAT), 2 * xy / (xx + yy + _FLAT)  # of twice the gradient's angle
 
     reach = min(rows, columns) // 2
     kernel_cos, kernel_sin, distance = _rays(reach)
-    weight = (distance <= reach) / (distance + 4)
+    weight = (distance <= 0.8 * reach) / (distance + 16)
     votes = sum(
         cv2.filter2D(plane, -1, kernel * weight, borderType=cv2.BORDER_CONSTANT)
         for plane, kernel in ((cos, kernel_cos), (sin, kernel_sin))
@@ -60,18 +60,20 @@ def find_disc(grey: np.ndarray) -> tuple[Box, float]:
     kernel_cos, kernel_sin, distance = _rays(room)
     rings = distance.round().astype(int).ravel()
     textured = np.bincount(rings, (xx + yy)[around].ravel() > _FLAT) / np.bincount(rings)
-    radius = max(np.flatnonzero(textured[: room + 1] > 0.25), default=0)
+    # On a screen, text and other views lie past the picture. A square frame has none, and may be dark at its rim.
+    radius = int((textured[: room + 1] - (0.2 if rows == columns else 0.45)).cumsum().argmax())
     inside = distance <= radius
     agreement = (cos[around] * kernel_cos + sin[around] * kernel_sin)[inside].sum()
     concentric = float(agreement / max(np.hypot(cos[around], sin[around])[inside].sum(), 1.0))
 
     half = min(rows, columns) / 2
-    centred = max(abs(x + 0.5 - columns / 2), abs(y + 0.5 - rows / 2)) < 0.12 * half
+    centred = max(abs(x + 0.5 - columns / 2), abs(y + 0.5 - rows / 2)) < 0.2 * half
     if rows == columns and centred and radius > _FILLS * half - 1:
         return (0, 0, width, height), concentric
     left, right = (round(edge * width / columns) for edge in (x - radius, x + radius + 1))
     top, bottom = (round(edge * height / rows) for edge in (y - radius, y + radius + 1))
-    return (min(left, width - 1), min(top, height - 1), max(right, left + 1), max(bottom, top + 1)), concentric
+    left, top = min(left, width - 1), min(top, height - 1)
+    return (left, top, max(right, left + 1), max(bottom, top + 1)), concentric
 
 
 @lru_cache(64)

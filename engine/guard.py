@@ -7,28 +7,8 @@ from .findings import findings
 
 # No word here can assert, negate, grade or place a finding.
 FUNCTION_WORDS = frozenset(
-    [
-        "a",
-        "an",
-        "the",
-        "is",
-        "are",
-        "was",
-        "were",
-        "be",
-        "been",
-        "has",
-        "have",
-        "of",
-        "in",
-        "on",
-        "at",
-        "to",
-        "there",
-        "it",
-        "its",
-        "and",
-    ]
+    {"a", "an", "the", "of", "in", "on", "at", "to", "and", "there", "it", "its"}
+    | {"is", "are", "was", "were", "be", "been", "has", "have"}
 )
 _WORD = re.compile(r"\d+(?:[-.]\d+)?|[^\W\d_]+")
 _NEGATIONS = frozenset({"no", "not", "without"})

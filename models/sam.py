@@ -1,6 +1,7 @@
 """Segment Anything's image encoder and prompt encoder, at any input size that is a multiple of 16."""
 
 import math
+from itertools import pairwise
 
 import torch
 import torch.nn.functional as F
@@ -97,9 +98,7 @@ class PromptEncoder(nn.Module):
         self.size = size
         self.corners = nn.Parameter(torch.randn(2, config.channels))
         self.register_buffer("frequencies", torch.randn(2, config.channels // 2))
-        self.halve = nn.ModuleList(
-            nn.Linear(4 * a, b) for a, b in zip(_MASK_CHANNELS, _MASK_CHANNELS[1:], strict=False)
-        )
+        self.halve = nn.ModuleList(nn.Linear(4 * a, b) for a, b in pairwise(_MASK_CHANNELS))
         self.norms = nn.ModuleList(Norm(channels, 1e-6) for channels in _MASK_CHANNELS[1:])
         self.widen = nn.Linear(_MASK_CHANNELS[-1], config.channels)
 

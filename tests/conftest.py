@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import tiny
 import torch
 from hypothesis import settings
 from lesioncap.app.cli import main
@@ -12,7 +13,7 @@ from lesioncap.engine import Captioner, ModelError
 from lesioncap.engine.bundle import Bundle
 from lesioncap.engine.store import locate
 from lesioncap.models.checkpoint import load_bundle
-from lesioncap.models.config import BackboneConfig, DecoderConfig
+from lesioncap.models.config import BackboneConfig, DecoderConfig, LanguageConfig, SamConfig
 from lesioncap.models.pretrained import fetch
 from lesioncap.training.phantom import draw_phantom
 from PIL import Image
@@ -138,6 +139,40 @@ def resnet_18():
     )
 
 
+@pytest.fixture(scope="session")
+def sam_base():
+    return from_hub(SamConfig())
+
+
+@pytest.fixture(scope="session")
+def smollm():
+    return from_hub(LanguageConfig(max_tokens=16))
+
+
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+def trained(folder, recipe, *arguments):
+    (folder / "recipe.toml").write_text(recipe)
+    assert main(["train", str(folder / "recipe.toml"), "--out", str(folder / "checkpoint"), *arguments]) == 0
+    assert main(["export", str(folder / "checkpoint"), "--out", str(folder / "fp32")]) == 0
+    return Bundle.open(folder / "fp32")
+
+
+@pytest.fixture(scope="session")
+def tiny_dual(data, tmp_path_factory):
+    return trained(tmp_path_factory.mktemp("dual"), tiny.DUAL, "--data", str(data))
+
+
+@pytest.fixture(scope="session")
+def tiny_plaque(tmp_path_factory):
+    return trained(tmp_path_factory.mktemp("plaque"), tiny.PLAQUE)
+
+
+@pytest.fixture(scope="session")
+def ivus_data(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ivus") / "frames"
+    assert main(["simulate", "--out", str(folder), "--frames", "24", "--plaques", "2"]) == 0
+    return folder

@@ -164,7 +164,7 @@ class PlaqueCourse(Course):
         owners, boxes, masks, texts = self._plaques(seen)
         if wall is not None:  # near the true plaque, the predicted wall stands for it
             masks = wall[owners] * F.max_pool2d(masks, 3, 1, 1)
-        tokens = torch.stack([frame.tokens for frame in seen]).float()[owners]
+        tokens = torch.stack([frame.tokens.float() for frame in seen])[owners]
         return self.model.soft_prefix(tokens, boxes, masks), texts
 
     def _plaques(self, seen: Sequence[Seen]) -> tuple[list[int], Tensor, Tensor, list[str]]:

@@ -111,7 +111,8 @@ def test_a_bottleneck_backbone_with_lopsided_channels_survives_int8(recipe_file,
 
     def visual(bundle):
         pipeline = open_pipeline(bundle)
-        return pipeline.workspace().read("visual", pipeline.encode(views[:4], pipeline.workspace()))
+        pipeline.encode(views[:4], range(4))
+        return pipeline.frames.read("visual", range(4))
 
     wanted = visual(source)
     assert 0 < np.abs(visual(quantized) - wanted).mean() < 0.04 * np.abs(wanted).mean()

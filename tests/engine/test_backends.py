@@ -1,5 +1,6 @@
 """The contract that every back end keeps."""
 
+import copy
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -12,10 +13,10 @@ from lesioncap.benchmarks.gpu_check import check_a_b_a
 from lesioncap.engine import Captioner, DeviceError, InputError, ModelError
 from lesioncap.engine.backend import capture_on_second_call
 from lesioncap.engine.devices import has_gpu, has_ort_cuda
-from lesioncap.engine.golden import follow
 from lesioncap.engine.gpu.engines import installed_runtimes
 from lesioncap.engine.lux import LuxPipeline
 from lesioncap.engine.preprocess import prepare
+from lesioncap.engine.search import Search
 from lesioncap.export.engines import build_engines
 from lesioncap.models.backend import TorchBackend, torch_captioner
 
@@ -68,12 +69,13 @@ def test_tokens_equal_the_default_back_ends(captioner, mini, frames, beams):
 
 
 def test_cached_logits_equal_uncached_up_to_the_limit(captioner, pipeline, mini_model, frames):  # fault 3
-    model, workspace = mini_model[0], pipeline.workspace()
-    row = pipeline.encode([prepare(frames[0], pipeline.manifest.preprocessing)], workspace)
+    model, row = mini_model[0], range(1)
+    (reading,) = pipeline.read([prepare(frames[0], pipeline.manifest.preprocessing)], Search(1))
     tokens = np.random.default_rng(0).integers(2, 300, 96).tolist()
-    visual, heat = (torch.from_numpy(workspace.read(name, row)).float() for name in ("visual", "heat"))
+    visual, heat = (torch.from_numpy(pipeline.frames.read(name, row)).float() for name in ("visual", "heat"))
+    cached = np.stack(list(pipeline.decoder().follow(reading.passages[0], tokens)))
     wanted = model(torch.tensor([[0, *tokens[:-1]]]), visual, model.graph(visual, heat))[0][0].log_softmax(1)
-    assert np.abs(np.stack(list(follow(pipeline, tokens))) - wanted.numpy()).max() < (1e-3 if exact(captioner) else 0.5)
+    assert np.abs(cached - wanted.numpy()).max() < (1e-3 if exact(captioner) else 0.5)
 
 
 @pytest.mark.parametrize("beams", [1, 4])
@@ -86,11 +88,8 @@ def test_no_result_depends_on_its_neighbours(captioner, frames, beams):  # fault
 
 def test_logits_do_not_move_with_the_neighbours_content(pipeline, frames):  # fault 5
     def first_logits(chosen):
-        workspace = pipeline.workspace()
-        rows = pipeline.encode([prepare(frames[i], pipeline.manifest.preprocessing) for i in chosen], workspace)
-        list(follow(pipeline, [5]))  # sets the first row up
-        workspace.run(("step",), rows)
-        return workspace.read("logits", rows)[0]
+        pipeline.read([prepare(frames[i], pipeline.manifest.preprocessing) for i in chosen], Search(20, 20))
+        return pipeline.decoder().space.read("logits", range(1))
 
     assert np.array_equal(first_logits([0, 1, 2]), first_logits([0, 6, 7]))
 
@@ -124,10 +123,11 @@ def test_a_captured_run_does_its_work_once_a_call():
     assert log == ["run", "capture", "replay", "replay"]
 
 
-def test_looking_less_often_changes_no_token(mini, frames, monkeypatch):
-    wanted = list(mini.caption_many(frames))
-    monkeypatch.setattr(mini.backend, "device", "cuda")  # the scheduler then batches images and queues steps
-    assert [r.token_ids for r in mini.caption_many(frames)] == [r.token_ids for r in wanted]
+def test_looking_less_often_changes_no_token(mini, frames):
+    pipeline = LuxPipeline(mini.bundle.manifest, mini.bundle.tokenizer(), copy.copy(mini.backend))
+    pipeline.backend.device = "cuda"  # the scheduler then batches images and queues steps
+    readings = pipeline.read([prepare(frame, pipeline.manifest.preprocessing) for frame in frames * 2], Search(96))
+    assert [reading.tokens for reading in readings] == [r.token_ids for r in mini.caption_many(frames * 2)]
 
 
 @pytest.mark.parametrize("beams", [1, 2])

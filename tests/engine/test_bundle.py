@@ -22,7 +22,7 @@ def test_a_bundle_runs_from_a_path_with_spaces_and_accents(bundle_copy, mini, fr
         (lambda f: (f / "weights.safetensors").write_bytes(b"0"), "weights.safetensors does not match its checksum"),
         (lambda f: (f / "manifest.json").write_text("{"), "manifest.json is invalid"),
         (lambda f: (f / "manifest.json").unlink(), "has no manifest.json"),
-        (lambda f: edit(f, format=2, novelty=1), "format 2 .* upgrade lesioncap"),
+        (lambda f: edit(f, format=3, novelty=1), "format 3 .* upgrade lesioncap"),
         (lambda f: edit(f, files={"../secret": "0"}), "manifest.json is invalid"),
         (lambda f: edit(f, files={}), "does not list"),
     ],

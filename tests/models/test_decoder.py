@@ -3,13 +3,17 @@ import copy
 import numpy as np
 import pytest
 import torch
-from lesioncap.engine.lux import POSITIONS
+from lesioncap.engine.colitis import POSITIONS
+from lesioncap.engine.decoder import Passage
 from lesioncap.engine.preprocess import Preprocessing, prepare
-from lesioncap.engine.search import Search, decode
+from lesioncap.engine.search import Search
+from lesioncap.models import pretrained
 from lesioncap.models.backend import torch_pipeline
 from lesioncap.models.checkpoint import Header
 from lesioncap.models.config import BackboneConfig, DecoderConfig, GraphConfig, LuxConfig
-from lesioncap.models.lux import FP16_RESIDUAL_SCALE, Lux
+from lesioncap.models.dual import Refiner
+from lesioncap.models.lux import Lux
+from lesioncap.models.network import FP16_RESIDUAL_SCALE
 from lesioncap.models.t5 import Decoder
 from lesioncap.training.captions import make_tokenizer
 
@@ -18,6 +22,18 @@ PROMPTS = [
     "summarize: The patient came in with a flare of colitis. The doctor saw ulcers and started a course of steroids.",
     "translate English to French: There is no sign of disease in this part of the bowel, so we will look again.",
 ]
+
+
+def decode(pipeline, rows, search):
+    """From the visual tokens and the heat map that the frames' workspace holds."""
+    pipeline.frames.run(("graph",), rows)
+    decoder, names = pipeline.decoder("", search.beams), ("visual", "nodes", "mass", "grade_logits")
+    passages = [Passage({n: pipeline.frames.view(n, range(row, row + 1)) for n in names}, search) for row in rows]
+    for passage in passages:
+        decoder.admit(passage)
+    while decoder.active:
+        decoder.advance()
+    return passages
 
 
 @pytest.fixture(scope="module")
@@ -56,11 +72,10 @@ def twins(t5_small):
 )
 def test_our_t5_equals_transformers_generate(twins, search):  # fault 4
     pipeline, theirs, ids, encoded = twins
-    workspace, rows = pipeline.workspace(search.beams), range(len(ids))
-    workspace.write("visual", rows, encoded.numpy())
-    workspace.run(("graph", "memory"), rows)
+    rows = range(len(ids))
+    pipeline.frames.write("visual", rows, encoded.numpy())
     options = {"num_beams": search.beams, "length_penalty": search.length_penalty} if search.beams > 1 else {}
-    for decoded, prompt in zip(decode(workspace, rows, search), ids, strict=True):
+    for decoded, prompt in zip(decode(pipeline, rows, search), ids, strict=True):
         wanted = theirs.generate(
             prompt[None], max_new_tokens=search.max_tokens, min_new_tokens=search.min_tokens, **options
         )
@@ -70,17 +85,27 @@ def test_our_t5_equals_transformers_generate(twins, search):  # fault 4
 def test_the_caption_follows_the_graph_and_not_the_pixels(mini_model, frames):
     """The same visual tokens with the region moved: only the graph can tell the decoder where it is."""
     pipeline = torch_pipeline(*mini_model)
-    workspace = pipeline.workspace()
-    row = pipeline.encode([prepare(frames[0], pipeline.manifest.preprocessing)], workspace)
+    workspace, row = pipeline.frames, range(1)
+    pipeline.encode([prepare(frames[0], pipeline.manifest.preprocessing)], row)
     for zone, position in enumerate(POSITIONS):
         heat = np.zeros((16, 16))
         heat[zone // 3 * 6 :, zone % 3 * 6 :][:4, :4] = 1
         workspace.write("heat", row, heat.ravel())
-        workspace.run(("graph", "memory"), row)
-        assert f"in the {position} of" in pipeline.tokenizer.decode(decode(workspace, row, Search(96))[0].tokens)
+        assert f"in the {position} of" in pipeline.tokenizer.decode(decode(pipeline, row, Search(96))[0].tokens)
     workspace.write("heat", row, 0)
-    workspace.run(("graph", "memory"), row)
-    assert "No region" in pipeline.tokenizer.decode(decode(workspace, row, Search(96))[0].tokens)
+    assert "No region" in pipeline.tokenizer.decode(decode(pipeline, row, Search(96))[0].tokens)
+
+
+@torch.no_grad()
+def test_our_whole_t5_equals_transformers_on_padded_text(twins, t5_small):
+    _, theirs, ids, _ = twins
+    ours = Refiner(t5_small).eval()
+    pretrained.adapt_t5(ours, "decoder", t5_small, True)
+    pretrained.load_t5_encoder(ours.reader, t5_small)
+    text, tokens = torch.cat([ids, ids], 1), ids.roll(1, 1)
+    text[0, 9:] = text[1, 25:] = 0
+    wanted = theirs(text, attention_mask=text != 0, decoder_input_ids=tokens).logits
+    torch.testing.assert_close(ours(tokens, text), wanted, atol=2e-3, rtol=0)
 
 
 @torch.no_grad()

@@ -43,7 +43,7 @@ def test_train_export_caption(checkpoint, tmp_path, frames, capsys):
     captioner, reference = Captioner.load(tmp_path / "bundle", "cpu"), torch_pipeline(*load_checkpoint(checkpoint))
     for frame, result in zip(frames, captioner.caption_many(frames), strict=True):
         (reading,) = reference.read([prepare(frame, reference.manifest.preprocessing)], Search(48))
-        assert result.token_ids == reading.decoded.tokens
+        assert result.token_ids == reading.tokens
         assert result.caption.startswith(f"MES {result.grade.label}:")
         assert {r.kind for r in result.regions} <= {"evidence" if result.grade.label == "0-1" else "lesion"}
     capsys.readouterr()
@@ -97,7 +97,7 @@ def test_given_captions_are_learnt_and_spread_by_the_pseudo_round(recipe, data, 
     model, header = load_checkpoint(tmp_path / "m")
     pipeline, view = torch_pipeline(model, header), prepare(read_frame(folder / "2.png"), model.config.preprocessing)
     (reading,) = pipeline.read([view], Search(48))
-    assert pipeline.describe(view, reading)["caption"].endswith(texts[reading.grade_logits.argmax()])
+    assert pipeline.describe(view, reading)["caption"].endswith(texts[reading.outputs["grade_logits"].argmax()])
     assert (header.region_kind, len(model.config.preprocessing.histogram)) == ("evidence", 3)
 
 
@@ -119,7 +119,7 @@ def test_an_adapted_checkpoint_holds_only_the_trained_parts(recipe, resnet_18, t
 def test_bad_checkpoints_are_one_sentence(checkpoint, tmp_path):
     tensors, header = read_tensors(checkpoint)
     (tmp_path / "cut").write_bytes(checkpoint.read_bytes()[:-9])
-    write_tensors(tmp_path / "new", tensors, header | {"format": 2})
+    write_tensors(tmp_path / "new", tensors, header | {"format": 3})
     write_tensors(tmp_path / "short", dict(list(tensors.items())[1:]), header)
     for name, message in {
         "cut": "damaged",

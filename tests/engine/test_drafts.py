@@ -1,0 +1,78 @@
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from lesioncap.engine import Captioner, Frame
+from lesioncap.engine.drafts import table_from, table_of
+from lesioncap.engine.guard import keeps_meaning
+from lesioncap.engine.search import Search
+from lesioncap.training.captions import random_template
+from lesioncap.training.faults import plant_faults
+from lesioncap.training.phrases import recurring_phrases
+
+
+@pytest.fixture(scope="module")
+def drafting(frames):
+    pipeline = Captioner.load(device="cpu").pipeline
+    views = [pipeline.view(Frame(frame)) for frame in frames[:3]]
+    return pipeline, views, pipeline.table
+
+
+@settings(max_examples=25)
+@given(st.integers(0, 2**16), st.floats(0, 1), st.integers(1, 96), st.floats(0, 1))
+def test_no_table_changes_a_token(drafting, seed, spoilt, longest, least):
+    pipeline, views, table = drafting
+    rng = np.random.default_rng(seed)
+    pipeline.table = {
+        key: int(rng.integers(384)) if rng.random() < spoilt**3 else token for key, token in table.items()
+    }
+    plain, drafted = (pipeline.read(views, Search(longest, int(least**4 * longest), drafts=on)) for on in (False, True))
+    assert [reading.tokens for reading in drafted] == [reading.tokens for reading in plain]
+
+
+def test_good_drafts_are_taken_and_wrong_ones_soon_stop(drafting):
+    pipeline, views, table = drafting
+    pipeline.table = table
+    (passage,) = pipeline.read(views[:1], Search(96, drafts=True))[0].passages
+    assert passage.drafter.accepted > len(passage.tokens) / 2
+    pipeline.table = {(token,): 383 for token in range(384)}
+    drafter = pipeline.read(views[:1], Search(96, drafts=True))[0].passages[0].drafter
+    assert drafter.accepted == 0 and 0 < drafter.drafted <= 7
+
+
+def test_a_phrase_is_kept_only_if_several_patients_share_it():
+    shared, own = [1, 2, 3], [7, 8, 9]
+    captions = [*((f"patient {n}", shared) for n in range(5)), *[("patient 0", own)] * 50, *[(None, own)] * 50]
+    assert table_of(recurring_phrases(captions)) == {(1,): 2, (2,): 3}
+
+
+def test_a_rewrite_drafts_from_its_input():
+    table = table_from([5, 6, 7, 5, 8, 1])
+    assert (table[(5,)], table[7, 5], table[6, 7, 5, 8]) == (6, 8, 1)
+
+
+@pytest.mark.parametrize(
+    "refined",
+    [
+        "MES 3: mild erythema, no bleeding, a stricture in the left part.",
+        "MES 2: severe erythema, no bleeding, a stricture in the left part.",
+        "MES 2: mild erythema, bleeding, a stricture in the left part.",
+        "MES 2: no mild erythema, bleeding, a stricture in the left part.",
+        "MES 2: mild erythema, no. Bleeding, a stricture in the left part.",
+        "MES 2: mild erythema, no bleeding, in the left part.",
+        "MES 2: mild erythema, no bleeding, a stricture in the right part.",
+        "MES 2: mild erythema, no bleeding, a stricture and an ulcer in the left part.",
+    ],
+)
+def test_the_guard_refuses_a_changed_grade_finding_or_negation(refined):
+    raw = "MES 2: mild mild erythema, no bleeding, an stricture in left part"
+    assert keeps_meaning(raw, "MES 2: mild erythema, no bleeding, a stricture in the left part.")
+    assert not keeps_meaning(raw, refined)
+
+
+@given(st.integers(0, 2**32))
+def test_planted_faults_change_the_text_and_spare_the_prefix(seed):
+    rng = np.random.default_rng(seed)
+    caption = random_template(["0-1", "2"], rng)
+    faulty = plant_faults(caption, 1, rng)
+    assert faulty != caption and faulty.partition(":")[0] == caption.partition(":")[0]
