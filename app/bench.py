@@ -1,24 +1,51 @@
 """The `bench` command."""
 
 import json
+import os
 import tempfile
 from argparse import Namespace
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from ..engine import Captioner, InputError
+from ..calibration.dataset import read_samples, select
+from ..engine import Captioner, Frame, InputError
+from ..engine.frames import read_frame
 from ..engine.gpu import require_cuda
 from ..engine.ort import default_threads
 from ..engine.store import EXPORTED_MODELS
+from ..training.synthetic import synthetic_frame
 from . import models
+from .commands import show
 from .extras import require
+
+if TYPE_CHECKING:
+    from ..benchmarks.latency import Work
+
+_OWN_FRAMES = 24  # for the figures on a model's own captions
+_TIMED = ("engine", "torch_compile", "eager_pytorch")
 
 
 def bench(args: Namespace) -> int:
     require("export", "bench")
-    return _gpu_check(args.budget) if args.gpu_check else _latency(args)
+    if args.gpu_check:
+        return _gpu_check(args.budget)
+    if args.plot:
+        require("bench", "--plot")
+    if args.data:
+        require("evaluate", "--data")
+    if args.peers and args.tokens <= 8:
+        raise InputError("--peers needs more than 8 --tokens, since it takes the time of the first 8 off.")
+    with tempfile.TemporaryDirectory(prefix="lesioncap-") as scratch:
+        report = msgspec.to_builtins(_measure(args, Path(scratch)))
+    print(json.dumps(report)) if args.json else _print(report)
+    if args.plot:
+        from ..benchmarks.plot import draw
+
+        draw(report, args.plot)
+    return 0
 
 
 def _gpu_check(budget: float) -> int:
@@ -30,10 +57,13 @@ def _gpu_check(budget: float) -> int:
     return 0 if report["passed"] else 1
 
 
-def _latency(args: Namespace) -> int:
+def _measure(args: Namespace, scratch: Path) -> dict[str, Any]:
     import torch
 
+    from ..benchmarks.compiled import CompiledBackend
+    from ..benchmarks.decoders import per_token
     from ..benchmarks.latency import Work, caption_forced, interleave, machine, peak_megabytes, synthetic_work
+    from ..benchmarks.profile import stage_times
     from ..models.backend import TorchBackend
 
     threads = args.threads or default_threads()
@@ -43,32 +73,60 @@ def _latency(args: Namespace) -> int:
     if manifest.precision == "int8" and args.model not in EXPORTED_MODELS and not args.peer:
         raise InputError("An int8 bundle holds no float weights for PyTorch; name its fp32 bundle with --peer.")
     network = models.load_torch(args.peer or args.model)[0].to(device)
-    if (
-        network.stages().keys() != manifest.stages.keys()
-        or network.manifest_fields()["preprocessing"] != manifest.preprocessing
-    ):
+    shape = network.stages().keys(), network.manifest_fields()["preprocessing"]
+    if shape != (manifest.stages.keys(), manifest.preprocessing):
         raise InputError(f"{args.peer} is not the model that {args.model} was made from.")
-    eager = Captioner(engine.bundle, TorchBackend(network))
+    contenders = {"engine": engine, "eager_pytorch": Captioner(engine.bundle, TorchBackend(network))}
+    if args.peers:
+        contenders["torch_compile"] = Captioner(engine.bundle, CompiledBackend(network))
 
-    with tempfile.TemporaryDirectory(prefix="lesioncap-") as scratch:
-        image = Work(args.image) if args.image else synthetic_work(manifest.family, Path(scratch))
-        contenders = {"engine": engine, "eager_pytorch": eager}
-        timings = interleave(
-            {name: partial(caption_forced, c, image, args.tokens) for name, c in contenders.items()}, args.runs
+    work = Work(args.image) if args.image else synthetic_work(manifest.family, scratch)
+    timings = interleave({n: partial(caption_forced, c, work, args.tokens) for n, c in contenders.items()}, args.runs)
+    report = {"model": manifest.name, "precision": manifest.precision, "device": device, "threads": threads}
+    report |= {"tokens": args.tokens, "runs": args.runs, **timings}
+    report["speedup"] = round(timings["eager_pytorch"].median_ms / timings["engine"].median_ms, 2)
+    report["peak_memory_mb"] = peak_megabytes(engine.bundle.folder, work, args.tokens, args.device, threads)
+    if device == "cpu" and engine.backend.name == "onnxruntime":
+        report["stages_ms"] = stage_times(engine.bundle, work, args.tokens, threads, args.runs)
+    if args.peers and device == "cpu" and manifest.family != "plaquecap":
+        frame, optimum = Frame(read_frame(work.image)), os.environ.get("LESIONCAP_OPTIMUM_PYTHON")
+        report["decoder"] = per_token(engine, network, frame, args.tokens, threads, args.runs, scratch, optimum)
+    if args.full or args.data:
+        report |= _workloads(args, engine, contenders["eager_pytorch"], work, threads, scratch)
+    return report | {"machine": machine()}
+
+
+def _workloads(
+    args: Namespace, engine: Captioner, eager: Captioner, work: "Work", threads: int, scratch: Path
+) -> dict[str, Any]:
+    from ..benchmarks import workloads
+
+    report: dict[str, Any] = {}
+    sources: list[Path | Frame] = [synthetic_frame(engine.bundle.manifest.family, n) for n in range(args.runs)]
+    if args.data:
+        from ..calibration.evaluate import evaluate
+
+        samples = select(read_samples(args.data), "test")
+        sources = [sample.file for sample in samples[:: max(len(samples) // _OWN_FRAMES, 1)]]
+        report["accuracy"] = {name: found.value for name, found in evaluate(engine, samples).metrics.items()}
+    report["own_captions"] = workloads.own_captions(engine, eager, sources)
+    if args.full:
+        report["wrong_drafts_ratio"] = workloads.wrong_drafts(engine, work, args.tokens, 2 * args.runs)
+        report["frames_per_s"] = workloads.throughput(engine, work, args.tokens, max(args.runs // 2, 1))
+        report["video_1080p_frames_per_s"] = workloads.video_rate(engine, scratch)
+        report["cold_start_s"] = workloads.cold_start(engine.bundle.folder, work, threads)
+    return report
+
+
+def _print(report: dict[str, Any]) -> None:
+    print(f"{report['model']} {report['precision']} on {report['device']}, {report['threads']} threads")
+    print(f"File to caption, {report['tokens']} tokens forced, drafts off, over {report['runs']} runs")
+    print(f"  {'ms':14}" + "".join(f"{name:>9}" for name in ("p50", "p95", "p99", "least", "most")))
+    for name in filter(report.__contains__, _TIMED):
+        print(
+            f"  {name:14}" + "".join(f"{report[name][f'{x}_ms']:9.1f}" for x in ("median", "p95", "p99", "min", "max"))
         )
-        memory = peak_megabytes(engine.bundle.folder, image, args.tokens, args.device, threads)
-
-    speedup = round(timings["eager_pytorch"].median_ms / timings["engine"].median_ms, 2)
-    setup = {"model": manifest.name, "precision": manifest.precision, "device": device, "threads": threads}
-    hardware = machine()
-    if args.json:
-        figures = {"tokens": args.tokens, "runs": args.runs, **timings, "speedup": speedup, "peak_memory_mb": memory}
-        print(json.dumps(msgspec.to_builtins(setup | figures | {"machine": hardware})))
-        return 0
-    print(f"{manifest.name} {manifest.precision} on {device}, {threads} threads")
-    print(f"File to caption, {args.tokens} tokens forced: the median of {args.runs} runs, and their range")
-    for name, timing in timings.items():
-        print(f"  {name:14}{timing.median_ms:8.1f} ms  ({timing.min_ms:.1f} to {timing.max_ms:.1f})")
-    print(f"  speed-up      {speedup:8.2f} x\n  peak memory   {memory:8.0f} MB  (the engine, in a process of its own)")
-    print("  " + ", ".join(f"{name} {value}" for name, value in hardware.items()))
-    return 0
+    told = ("model", "precision", "device", "threads", "tokens", "runs", *_TIMED)
+    show({name: value for name, value in report.items() if name not in told})
+    if "own_captions" in report:
+        print("Template captions flatter the drafts: free text repeats itself less.")

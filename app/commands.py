@@ -67,7 +67,7 @@ def calibrate(args: Namespace) -> int:
         overwrite=args.overwrite,
     )
     print(f"Wrote {args.out} ({'fp32' if args.keep_float else 'int8'}).")
-    _show(_plan_summary(plan))
+    show(_plan_summary(plan))
     return 0
 
 
@@ -84,7 +84,7 @@ def build(args: Namespace) -> int:
     print(
         f"{'Already built' if built.cached else 'Built'}: {engines.precision} engines for {engines.target}, in {folder}"
     )
-    _show({"precision read back": {stage: found for stage, found in engines.stages.items() if found != "none"}})
+    show({"precision read back": {stage: found for stage, found in engines.stages.items() if found != "none"}})
     if built.verified:
         print(f"They pass the golden cases on this card. Run them with --model {folder}")
     else:
@@ -122,7 +122,7 @@ def info(args: Namespace) -> int:
         "provenance": manifest.provenance,
         "notice": NOTICE,
     }
-    print(json.dumps(summary)) if args.json else _show(summary)
+    print(json.dumps(summary)) if args.json else show(summary)
     return 0
 
 
@@ -132,7 +132,7 @@ def evaluate(args: Namespace) -> int:
 
     samples, rng = _samples(args.data, args.split, "test"), np.random.default_rng(0)
     evaluation = evaluate(
-        models.load(args), samples, args.beams, lambda text: plant_faults(text, rng.integers(1, 4), rng)
+        models.load(args), samples, args.beams, lambda text: plant_faults(text, int(rng.integers(1, 4)), rng)
     )
     split = "/".join(sorted({sample.split or "all" for sample in samples}))
     if args.json:
@@ -142,7 +142,7 @@ def evaluate(args: Namespace) -> int:
     for name, estimate in evaluation.metrics.items():
         value, low, high = ("  n/a" if x is None else f"{x:.3f}" for x in (estimate.value, estimate.low, estimate.high))
         print(f"{name:26}{value}  {low} to {high}  {estimate.frames:6}")
-    _show({f"labelled {label}, predicted": row for label, row in evaluation.confusion.items()})
+    show({f"labelled {label}, predicted": row for label, row in evaluation.confusion.items()})
     print(NOTICE)
     return 0
 
@@ -156,11 +156,11 @@ def _plan_summary(plan: Plan) -> dict[str, Any]:
     return {"int8_agreement": shares, "int8_parts_in_float": plan.float_parts}
 
 
-def _show(fields: dict[str, Any], indent: str = "") -> None:
+def show(fields: dict[str, Any], indent: str = "") -> None:
     for name, value in fields.items():
         if isinstance(value, dict) and len(str(value)) > 150:
             print(f"{indent}{name}:")
-            _show(value, f"{indent}  ")
+            show(value, f"{indent}  ")
         else:
             items = [f"{key}: {item}" for key, item in value.items()] if isinstance(value, dict) else value
             print(f"{indent}{name}: {', '.join(items) or 'none' if isinstance(items, list | tuple) else items}")

@@ -4,7 +4,6 @@ import copy
 import tempfile
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,7 +14,7 @@ import torch
 from tqdm import tqdm
 
 from ..engine import Captioner, ModelError
-from ..engine.backend import Backend, Run
+from ..engine.backend import Backend
 from ..engine.bundle import Bundle
 from ..engine.devices import has_ort_cuda
 from ..engine.gpu.engines import installed_runtimes
@@ -32,6 +31,7 @@ from ..models.families import build_network
 from ..models.network import Network
 from ..training.captions import all_templates, make_tokenizer
 from ..training.synthetic import synthetic_frame
+from .compiled import CompiledBackend
 from .kernel_parity import Arrays, check_kernels
 from .latency import caption_forced, interleave, machine, synthetic_work
 
@@ -43,20 +43,6 @@ FAMILIES: dict[str, Config] = {
 }
 Opener = Callable[[], Captioner]
 Report = dict[str, Any]
-
-
-class CompiledBackend(TorchBackend):
-    """The `torch.compile` peer, with its own CUDA graphs."""
-
-    def __init__(self, model: Network) -> None:
-        super().__init__(model)
-        compiled = partial(torch.compile, mode="reduce-overhead", dynamic=False)
-        self.stages = {name: replace(stage, run=compiled(stage.run)) for name, stage in self.stages.items()}
-
-    def bind(self, stage: str, inputs: dict[str, torch.Tensor], outputs: dict[str, torch.Tensor]) -> Run:
-        for buffer in inputs.values():  # or it would copy the caches, and not capture a step that writes them
-            torch._dynamo.mark_static_address(buffer)
-        return super().bind(stage, inputs, outputs)
 
 
 def gpu_check(budget: float) -> Report:

@@ -7,7 +7,9 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import psutil
@@ -18,7 +20,6 @@ from ..engine.ort import onnxruntime
 from ..training.ivus import simulate
 from ..training.phantom import draw_phantom
 
-_WARM_UP = 2
 _SETTLE = 0.05  # seconds for the other runtime's idle threads to stop spinning
 
 
@@ -27,19 +28,21 @@ class Timing:
     median_ms: float
     min_ms: float
     max_ms: float
+    p95_ms: float
+    p99_ms: float
 
 
-def interleave(contenders: dict[str, Callable[[], object]], runs: int) -> dict[str, Timing]:
+def interleave(contenders: dict[Any, Callable[[], object]], runs: int, warm_up: int = 2) -> dict[Any, Timing]:
     """Taking turns, each contender meets the same drift in the machine's speed."""
-    seconds: dict[str, list[float]] = {name: [] for name in contenders}
-    for _ in range(_WARM_UP + runs):
+    seconds: dict[Any, list[float]] = {name: [] for name in contenders}
+    for _ in range(warm_up + runs):
         for name, run in contenders.items():
             time.sleep(_SETTLE)
             started = time.perf_counter()
             run()
             seconds[name].append(time.perf_counter() - started)
-    timed = {name: 1000 * np.array(values[_WARM_UP:]) for name, values in seconds.items()}
-    return {name: Timing(*(round(float(f(ms)), 2) for f in (np.median, np.min, np.max))) for name, ms in timed.items()}
+    spread = {name: 1000 * np.percentile(values[warm_up:], (50, 0, 100, 95, 99)) for name, values in seconds.items()}
+    return {name: Timing(*ms.round(2).tolist()) for name, ms in spread.items()}
 
 
 @dataclass(frozen=True)
@@ -59,8 +62,8 @@ def synthetic_work(family: str, folder: Path) -> Work:
     return Work(folder / "synthetic.jpg", folder / "mask.png")
 
 
-def caption_forced(captioner: Captioner, work: Work, tokens: int) -> None:
-    result = captioner.caption(work.image, min_tokens=tokens, max_tokens=tokens, drafts=False, mask=work.mask)
+def caption_forced(captioner: Captioner, work: Work, tokens: int, drafts: bool = False) -> None:
+    result = captioner.caption(work.image, min_tokens=tokens, max_tokens=tokens, drafts=drafts, mask=work.mask)
     if result.status != "ok" or not result.token_ids:
         raise InputError(f"{work.image} cannot be timed: {result.reason or 'it shows no plaque to caption.'}")
 
@@ -88,5 +91,5 @@ def machine() -> dict[str, str]:
         "cpu": names[0].partition(": ")[2] if names else platform.processor(),
         "python": platform.python_version(),
         "onnxruntime": onnxruntime.__version__,
-        **{name: version(name) for name in ("lesioncap", "torch")},
+        **{name: version(name) for name in ("lesioncap", "torch", "ctranslate2") if find_spec(name)},
     }

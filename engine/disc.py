@@ -29,7 +29,8 @@ def prepare_disc(frame: np.ndarray, size: int) -> Disc:
     (left, top, right, bottom), concentric = find_disc(grey)
     colours = cv2.split(cv2.resize(frame[top:bottom, left:right], (64, 64), interpolation=cv2.INTER_NEAREST))
     high, low = np.maximum.reduce(colours), np.minimum.reduce(colours)
-    coloured = np.count_nonzero((high > 40) & (high - low > 20)) / max(np.count_nonzero(high > 40), 1)
+    lit = high > 40
+    coloured = float((lit & (high - low > 20)).sum() / lit.sum().clip(1))
     return Disc(resize(grey[top:bottom, left:right], size), (left, top, right, bottom), concentric, coloured)
 
 
@@ -41,7 +42,9 @@ def find_disc(grey: np.ndarray) -> tuple[Box, float]:
     height, width = grey.shape
     cell = max(min(height, width) * _CELL / _SHORT_SIDE, max(height, width) / _MAX_CELLS)
     columns, rows = (max(round(side / cell), 1) for side in (width, height))
-    small = cv2.resize(grey, (columns * _CELL, rows * _CELL), interpolation=cv2.INTER_AREA if cell > 2 * _CELL else cv2.INTER_LINEAR)
+    small = cv2.resize(
+        grey, (columns * _CELL, rows * _CELL), interpolation=cv2.INTER_AREA if cell > 2 * _CELL else cv2.INTER_LINEAR
+    )
     dx, dy = (cv2.Sobel(small, cv2.CV_32F, *order) for order in ((1, 0), (0, 1)))
     xx, yy, xy = (cv2.resize(p, (columns, rows), interpolation=cv2.INTER_AREA) for p in (dx * dx, dy * dy, dx * dy))
     cos, sin = (xx - yy) / (xx + yy + _FLAT), 2 * xy / (xx + yy + _FLAT)  # of twice the gradient's angle

@@ -82,7 +82,7 @@ class DualPipeline(ColitisPipeline):
         return Passage(inputs, search, prefix, self.drafter(search, table_from([*text, end])), REFINER)
 
     def _encode(self, text: str) -> list[int]:
-        return self.tokenizer.encode(text, add_special_tokens=False).ids  # type: ignore[no-any-return]
+        return self.tokenizer.encode(text, add_special_tokens=False).ids
 
     def _padded(self, stage: str, name: str, tokens: list[int]) -> np.ndarray:
         padded = np.zeros(int(self.manifest.stages[stage].inputs[name].shape[1]), np.int32)

@@ -118,7 +118,7 @@ class PlaquePipeline(Pipeline):
 
     def _passage(self, plaque: Plaque, task: Task, row: range) -> Passage:
         box, mask = prompt_of(plaque.pixels, self.manifest.preprocessing.size)
-        inputs = {"image_tokens": self.frames.view("image_tokens", row), "box": box, "mask": mask}
+        inputs = {name: self.frames.view(name, row) for name in ("image_tokens", "image")} | {"box": box, "mask": mask}
         return Passage(inputs, task.search, drafter=self.drafter(task.search, self.table))
 
     def so_far(self, passages: Sequence[Passage]) -> list[list[Token]]:
@@ -142,7 +142,11 @@ class PlaquePipeline(Pipeline):
         words: list[tuple[str, int | None]] = [(w, i) for i, r in enumerate(regions) for w in str(r.caption).split()]
         words = words if regions else [(word, None) for word in NO_PLAQUE.split()]
         tokens = [Token(f" {word}" if index else word, region) for index, (word, region) in enumerate(words)]
-        fields = {"caption": "".join(token.text for token in tokens), "regions": regions, "tokens": tokens}
+        fields: dict[str, Any] = {
+            "caption": "".join(token.text for token in tokens),
+            "regions": regions,
+            "tokens": tokens,
+        }
         fields |= {"token_ids": reading.tokens, "mm_per_pixel": view.mm_per_pixel and list(view.mm_per_pixel)}
         lumen, vessel = int(np.count_nonzero(mask == LUMEN)), int(np.count_nonzero(mask))
         if not lumen:

@@ -121,6 +121,7 @@ class QFormerConfig(Settings, frozen=True):
     cross_every: Size = 2
     rank: Size = 32  # of the prompt's injection
     dropout: Share = 0.1
+    patches: bool = True  # the mixer also reads the pixels, since SAM's tokens keep little of their brightness
 
 
 class LanguageConfig(Settings, frozen=True):
@@ -166,4 +167,4 @@ def with_family(record: dict[str, Any]) -> dict[str, Any]:
 
 
 def read_config(fields: dict[str, Any]) -> Config:
-    return msgspec.convert(with_family({"model": fields})["model"], Config)  # type: ignore[no-any-return]
+    return msgspec.convert(with_family({"model": fields})["model"], Config)

@@ -12,4 +12,4 @@ _NETWORKS = {LuxConfig: Lux, DualConfig: DualBranch, PlaqueConfig: PlaqueCap}
 
 
 def build_network(config: Config, tokenizer: Tokenizer) -> Network:
-    return _NETWORKS[type(config)](config, tokenizer)  # type: ignore[no-any-return]
+    return _NETWORKS[type(config)](config, tokenizer)

@@ -63,7 +63,7 @@ class Network(nn.Module, ABC):
 
     @property
     def device(self) -> torch.device:
-        return self.decoder.embedding.weight.device  # type: ignore[no-any-return]
+        return self.decoder.embedding.weight.device
 
     def names(self, *prefixes: str) -> set[str]:
         return {name for name in self.state_dict() if name.startswith(prefixes)}

@@ -13,7 +13,7 @@ from . import pretrained
 from .config import PlaqueConfig
 from .language import LanguageModel
 from .network import Network
-from .qformer import Injection, Mixer, QFormer, Standardise
+from .qformer import Injection, LesionPatches, Mixer, QFormer, Standardise
 from .sam import PATCH, ImageEncoder, PromptEncoder
 from .segformer import Segmenter
 from .stages import Stage, Table, decoder_stages, own_positions, pairs
@@ -33,6 +33,7 @@ class PlaqueCap(Network):
         self.segmenter = Segmenter(config.segmenter, config.size)
         self.sam, self.sam_prompt = ImageEncoder(config.sam, config.size), PromptEncoder(config.sam, config.size)
         self.standardise, self.mixer = Standardise(channels), Mixer(channels)
+        self.patches = LesionPatches(channels) if config.qformer.patches else None
         self.qformer = QFormer(config.qformer, channels, config.decoder.width)
         self.decoder = LanguageModel(config.decoder, self.decoding.slots(1))
 
@@ -53,12 +54,13 @@ class PlaqueCap(Network):
 
     def prompt_tokens(self, box: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
         """`mask` (batch, size / 4, size / 4) is the share of each cell that the plaque covers."""
-        return self.sam_prompt(box, (2 * mask - 1) * _MASK_LOGIT)  # type: ignore[no-any-return]
+        return self.sam_prompt(box, (2 * mask - 1) * _MASK_LOGIT)
 
-    def soft_prefix(self, image_tokens: Tensor, box: Tensor, mask: Tensor) -> Tensor:
+    def soft_prefix(self, image_tokens: Tensor, box: Tensor, mask: Tensor, image: Tensor) -> Tensor:
         """One plaque's prefix for the language model: (batch, queries, width)."""
-        image = self.standardise(image_tokens)
-        return self.qformer(image, self.mixer(image, self.sam_prompt.grid(), *self.prompt_tokens(box, mask)))
+        tokens, place = self.standardise(image_tokens), self.sam_prompt.grid()
+        added = place + 2 * self.patches(image, mask) if self.patches else place
+        return self.qformer(tokens, self.mixer(tokens, added, *self.prompt_tokens(box, mask)))
 
     def manifest_fields(self) -> dict[str, Any]:
         return {
@@ -83,7 +85,11 @@ class PlaqueCap(Network):
             "segment": Stage.of("segment", self.segmenter, table, ("image",), ("mask_logits", "descriptor")),
             "sam": Stage.of("sam", lambda image: [self.sam(image)], table, ("image",), ("image_tokens",)),
             "memory": Stage.of(
-                "memory", lambda *inputs: [self.soft_prefix(*inputs)], table, ("image_tokens", "box", "mask"), ("soft",)
+                "memory",
+                lambda *inputs: [self.soft_prefix(*inputs)],
+                table,
+                ("image_tokens", "box", "mask", "image"),
+                ("soft",),
             ),
             **decoder_stages(self._step, table, ("soft",), cache, decoder.layers, decoder.vocabulary, self.decoding),
         }

@@ -98,7 +98,7 @@ def adapt_resnet(model: nn.Module, path: str, config: BackboneConfig, whole: boo
 def adapt_t5(model: nn.Module, path: str, config: DecoderConfig, whole: bool) -> set[str]:
     decoder = model.get_submodule(path)
     if config.pretrained and (whole or config.rank):
-        _load(decoder, config, _t5_sources(config, "decoder", 2) | {"embedding": ["shared"]})
+        _load(decoder, config, t5_sources(config, "decoder") | {"embedding": ["shared"]})
     if not config.rank:
         return set()
     lowrank.adapt(decoder, config.rank, lambda name: not name.endswith("gate"))
@@ -118,10 +118,11 @@ def load_resnet(backbone: nn.Module, config: BackboneConfig) -> None:
 
 
 def load_t5_encoder(encoder: nn.Module, config: DecoderConfig) -> None:
-    _load(encoder, config, _t5_sources(config, "encoder", 1))
+    _load(encoder, config, t5_sources(config, "encoder"))
 
 
-def _t5_sources(config: DecoderConfig, stack: str, feed: int) -> dict[str, list[str]]:
+def t5_sources(config: DecoderConfig, stack: str) -> dict[str, list[str]]:
+    feed = 2 if stack == "decoder" else 1
     sources = {
         "position_bias": [f"{stack}.block.0.layer.0.SelfAttention.relative_attention_bias"],
         "final_norm": [f"{stack}.final_layer_norm"],

@@ -39,6 +39,29 @@ class Feed(nn.Module):
         return self.narrow(F.gelu(self.widen(self.norm.into(x, self.widen))))
 
 
+class LesionPatches(nn.Module):
+    """A token for each of SAM's, from the picture's own greys and the plaque's mask."""
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.layers = nn.Sequential(
+            *(nn.Conv2d(7, 32, 3, 2, 1), nn.GELU(), nn.Conv2d(32, 64, 3, 2, 1), nn.GELU()),
+            *(nn.Conv2d(64, 64, 3, 1, 1), nn.GELU()),
+        )
+        self.norm, self.widen = Norm(64), nn.Linear(64, channels)
+
+    def forward(self, image: Tensor, mask: Tensor) -> Tensor:
+        grey, mask = F.avg_pool2d(image.float()[:, None], 4), mask[:, None]
+        # Echoes are judged against the tissue about the plaque, whatever the console's gain.
+        around = F.avg_pool2d(F.max_pool2d(mask, 7, 1, 3), 3, 1, 1) * (1 - mask) * grey.square()
+        relative = grey / ((around * grey).sum((2, 3), True) / around.sum((2, 3), True).clamp(min=1) + 8)
+        inside = (relative * mask).sum((2, 3), True) / mask.sum((2, 3), True).clamp(min=1)
+        plain, relative, inside = (grey - 100) / 50, 3 * (relative - 0.6), 5 * (inside - 0.6)
+        planes = [plain, relative, 2 * mask, *(mask * x for x in (plain, relative, inside, (relative - inside).abs()))]
+        x = self.layers(torch.cat(planes, 1).to(self.widen.weight.dtype))
+        return self.widen(self.norm.into(x.permute(0, 2, 3, 1).flatten(1, 2), self.widen))
+
+
 class Mixer(nn.Module):
     """Adds the dense prompt to the image tokens, attends to the box's, and yields a token for each image token."""
 

@@ -79,5 +79,5 @@ class Segmenter(nn.Module):
         total = self.levels[-1].unify(x)  # type: ignore[operator]
         for level, finer in zip(self.levels[-2::-1], maps[-2::-1], strict=True):
             grown = F.interpolate(total.permute(0, 3, 1, 2), scale_factor=2.0, mode="bilinear")
-            total = grown.permute(0, 2, 3, 1) + level.unify(finer)
+            total = grown.permute(0, 2, 3, 1) + level.unify(finer)  # type: ignore[operator]
         return self.classify(total.relu()).float(), maps[1].float().mean((1, 2))

@@ -158,14 +158,14 @@ class Decoder(_Stack):
     def teach(self, tokens: Tensor, memory: Sequence[KeyValue], key_bias: Tensor) -> tuple[Tensor, Tensor]:
         """All positions at once, with no cache."""
         position = torch.arange(tokens.shape[1], device=tokens.device)
-        return self(tokens, self.bias((position[:, None] - position)[None]), memory, key_bias)[:2]  # type: ignore
+        return self(tokens, self.bias((position[:, None] - position)[None]), memory, key_bias)[:2]
 
     def step(self, *inputs: Tensor | list[KeyValue]) -> tuple[Tensor, Tensor, list[Tensor]]:
         """Takes a step stage's first four tensors, the keys' bias, and the memory followed by the caches."""
         tokens, slot, position, hidden, key_bias, keys_values = cast(tuple[Any, ...], inputs)
         memory, caches = keys_values[: len(self.layers)], keys_values[len(self.layers) :]
         bias = self.bias(own_positions(tokens, slot, position)[:, :, None] - position[:, None]) + hidden[:, None]
-        return self(tokens, bias, memory, key_bias, caches, slot)  # type: ignore[no-any-return]
+        return self(tokens, bias, memory, key_bias, caches, slot)
 
     def bias(self, age: Tensor) -> Tensor:
         """How far each key lies behind each query, (batch, n, keys), to a causal bias (batch, heads, n, keys)."""

@@ -35,7 +35,7 @@ def imports(folder):
 def test_imports_point_downwards(folder):
     inside, outside = imports(folder)
     assert inside <= MAY_IMPORT[folder]
-    assert not outside & {"lesioncap", "transformers"}
+    assert "lesioncap" not in outside and ("transformers" not in outside or folder == "benchmarks")
     assert "torch" not in outside or folder not in ("engine", "calibration", "kernels")
 
 

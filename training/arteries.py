@@ -56,10 +56,12 @@ class Arteries:
         mask = mask[top:bottom, left:right]
         plaques = [] if self.seed and self.lumen else find_plaques(mask, scale, (mask.shape[1] / 2, len(mask) / 2))
         if not self.lumen:
-            mask = np.sum([np.zeros_like(mask), *(plaque.pixels for plaque in plaques)], 0, np.uint8)
+            mask = sum((plaque.pixels for plaque in plaques), np.zeros_like(mask))
         if drawn:
             lesions = [drawn.lesion_of(plaque, disc.box) for plaque in plaques]
-            texts = [x and plaque_caption(x.echo, x.shadow, p.arc) for x, p in zip(lesions, plaques, strict=True)]
+            texts = [
+                plaque_caption(x.echo, x.shadow, p.arc) if x else "" for x, p in zip(lesions, plaques, strict=True)
+            ]
         else:
             texts = list(sample.plaque_captions)  # type: ignore[union-attr]
         parts = (mask > 0, mask == LUMEN, mask == WALL)
@@ -80,6 +82,6 @@ def _vary(frame: np.ndarray, mask: np.ndarray, rng: np.random.Generator, real: b
         mask = cv2.warpAffine(mask[flip], turn, (width, height), flags=cv2.INTER_NEAREST)
         frame = other_console(frame, rng)
     if rng.random() < 0.25:
-        margins = rng.integers(0, 1 + len(mask) // 14, 4).tolist()
-        frame, mask = (cv2.copyMakeBorder(x, *margins, cv2.BORDER_CONSTANT) for x in (frame, mask))
+        a, b, c, d = rng.integers(0, 1 + len(mask) // 14, 4).tolist()
+        frame, mask = (cv2.copyMakeBorder(x, a, b, c, d, cv2.BORDER_CONSTANT) for x in (frame, mask))
     return frame, mask

@@ -46,8 +46,8 @@ class Simulated:
         """The lesion that makes most of a plaque, whose pixels cover `box` of the frame, or all of it."""
         left, top, right, bottom = box or (0, 0, *self.mask.shape)
         ys, xs = np.nonzero(plaque.pixels)
-        xs, ys = left + xs * (right - left) / plaque.pixels.shape[1], top + ys * (bottom - top) / len(plaque.pixels)
-        angles = np.arctan2(ys - self.centre[1], xs - self.centre[0])
+        x, y = left + xs * (right - left) / plaque.pixels.shape[1], top + ys * (bottom - top) / len(plaque.pixels)
+        angles = np.arctan2(y - self.centre[1], x - self.centre[0])
         return max(self.lesions, key=lambda lesion: (_offset(angles, lesion) ** 2 < 1).sum(), default=None)
 
 
@@ -183,15 +183,18 @@ def _paint(rng: Rng, artery: _Artery, lesion: Lesion, level: np.ndarray, loss: n
         swirl = np.sin(rng.uniform(4, 7) * across + rng.uniform(0, 7)) + 0.6 * grain
         _mix(level, rng.uniform(-17, -13) + rng.uniform(16, 21) * _step(swirl, 0.7), body)
     else:
-        tone = {"fibrous": (-8, -3.5), "lipid": (-18, -12), "calcified": (-8, -2) if lesion.shadow else (2.5, 6)}
+        tone = {"fibrous": (-7, -3.5), "lipid": (-19, -13.5), "calcified": (-6, 0) if lesion.shadow else (3, 7)}
         fading = rng.uniform(0, 3) * (0.4 - deep.clip(0, 1.4))
         _mix(level, rng.uniform(*tone[lesion.kind]) + rng.uniform(0.3, 1.5) * grain + fading, body)
     if lesion.kind == "lipid":  # its fibrous cap
         _mix(level, rng.uniform(-13, -4), body * _step(rng.uniform(0.06, 0.16) - deep, 0.08))
     if not lesion.shadow:
         return
-    span = rng.uniform(0.35, 0.55) if lesion.kind == "mixed" else rng.uniform(0.5, 0.85)
-    sector = _step(span - np.abs(across - rng.uniform(-0.15, 0.15)), rng.uniform(0.08, 0.3))
+    if lesion.kind == "mixed":  # calcium to one side, and soft tissue beside it
+        span, middle = rng.uniform(0.22, 0.3), rng.choice([-1, 1]) * rng.uniform(0.22, 0.32)
+    else:
+        span, middle = rng.uniform(0.7, 0.95), rng.uniform(-0.08, 0.08)
+    sector = _step(span - np.abs(across - middle), rng.uniform(0.08, 0.3 * span + 0.05))
     if lesion.kind in ("calcified", "mixed"):  # a sheet of calcium reflects nearly all of the beam
         under, thick = rng.uniform(0, 0.25) * rng.random() + 0.04 * grain, rng.uniform(0.2, 0.36)
         _mix(level, rng.uniform(6, 12), sector * wall * _step(deep - under, 0.06) * _step(under + thick - deep, 0.08))

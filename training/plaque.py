@@ -19,6 +19,7 @@ from ..models.checkpoint import Header
 from ..models.config import PlaqueConfig
 from ..models.network import Network
 from ..models.plaquecap import PlaqueCap
+from ..models.sam import PATCH
 from . import losses
 from .arteries import FIRST_SEED, Arteries, Artery
 from .captions import make_tokenizer, plaque_templates
@@ -26,6 +27,7 @@ from .course import Course, Seed, load_batches
 from .phase import autocast
 from .recipe import Phase
 
+_FRESH = 2 * FIRST_SEED  # from here on, the seeds of frames that are used once
 _KEPT_BYTES = 4e9  # of frames with their SAM tokens
 _STATISTICS_FRAMES, _VALIDATION_FRAMES = 64, 48
 
@@ -35,7 +37,7 @@ class Seen:
     """A frame for captions. SAM is frozen, so its tokens are worked out once."""
 
     artery: Artery
-    tokens: Tensor
+    tokens: Tensor | None  # None for a frame that is shown once, and without them
 
 
 class PlaqueCourse(Course):
@@ -68,7 +70,7 @@ class PlaqueCourse(Course):
         model = self.model
         if name != "segment" and not model.standardise.centre.any():
             seen = self._see(self._samples(name, getattr(self.recipe, name), ())[:_STATISTICS_FRAMES])
-            model.standardise.fit(torch.stack([frame.tokens for frame in seen]))
+            model.standardise.fit(torch.stack([frame.tokens for frame in seen if frame.tokens is not None]))
             model.mixer.dense.fit(model.prompt_tokens(*self._plaques(seen)[1:3])[1])
 
     def epoch(self, name: str, phase: Phase, seed: Seed) -> tuple[int, Iterator[Any]]:
@@ -93,7 +95,7 @@ class PlaqueCourse(Course):
 
     @torch.no_grad()
     def validate(self, name: str | None = None) -> dict[str, float | None]:
-        samples = self.validation or range(1000, 1000 + _VALIDATION_FRAMES)
+        samples: Sequence[Sample | int] = self.validation or range(1000, 1000 + _VALIDATION_FRAMES)
         self.model.eval()
         if name == "query":
             soft, texts = self._prefixes(self._see(samples))
@@ -164,8 +166,10 @@ class PlaqueCourse(Course):
         owners, boxes, masks, texts = self._plaques(seen)
         if wall is not None:  # near the true plaque, the predicted wall stands for it
             masks = wall[owners] * F.max_pool2d(masks, 3, 1, 1)
-        tokens = torch.stack([frame.tokens.float() for frame in seen])[owners]
-        return self.model.soft_prefix(tokens, boxes, masks), texts
+        blank = self.model.standardise.centre.expand((self.model.config.size // PATCH) ** 2, -1)
+        tokens = torch.stack([blank if frame.tokens is None else frame.tokens.float() for frame in seen])
+        images = self._stack([frame.artery for frame in seen], "image")
+        return self.model.soft_prefix(tokens[owners], boxes, masks, images[owners]), texts
 
     def _plaques(self, seen: Sequence[Seen]) -> tuple[list[int], Tensor, Tensor, list[str]]:
         rows = [(index, *plaque) for index, frame in enumerate(seen) for plaque in frame.artery.plaques]
@@ -176,24 +180,29 @@ class PlaqueCourse(Course):
         return [row[0] for row in rows], boxes.reshape(-1, 4), masks.reshape(-1, side, side), [row[3] for row in rows]
 
     def _see(self, samples: Sequence[Sample | int]) -> list[Seen]:
-        new, found = [sample for sample in samples if sample not in self._seen], {}
+        found: dict[Sample | int, Seen] = {
+            seed: Seen(self._arteries([seed])[0], None) for seed in samples if isinstance(seed, int) and seed >= _FRESH
+        }
+        new = [sample for sample in samples if sample not in self._seen and sample not in found]
         for start in range(0, len(new), 4):
             part = self._arteries(new[start : start + 4])
             arteries = [part[index] for index in range(len(part.samples))]
             with torch.no_grad(), autocast(self.device):
                 tokens = self.model.sam(self._stack(arteries, "image")).half()
-            found |= dict(zip(part.samples, map(Seen, arteries, tokens), strict=True))
+            made = dict(zip(part.samples, map(Seen, arteries, tokens), strict=True))
+            found |= made
             if (len(self._seen) + len(new)) * (tokens[0].nbytes + 3 * arteries[0].image.nbytes) < _KEPT_BYTES:
-                self._seen |= found
+                self._seen |= made
         return [found.get(sample) or self._seen[sample] for sample in samples]
 
     def _samples(self, name: str, phase: Phase, seed: Seed) -> list[Sample | int]:
         """The segmenter meets new simulated frames in every epoch. Those for captions return, with their tokens."""
+        count = phase.simulated if name == "segment" else phase.unseen * self.templates
+        fresh = np.random.default_rng([*seed, 2]).integers(_FRESH, 2**62, count).tolist()
         if name == "segment":
-            fresh = np.random.default_rng([*seed, 2]).integers(2 * FIRST_SEED, 2**62, phase.simulated)
-            return [*self.samples, *fresh.tolist()]
+            return [*self.samples, *fresh]
         simulated = range(FIRST_SEED, FIRST_SEED + phase.simulated * self.templates)
-        return [*(sample for sample in self.samples if sample.caption), *simulated]
+        return [*(sample for sample in self.samples if sample.caption), *simulated, *fresh]
 
     def _arteries(self, samples: Sequence[Sample | int], seed: Seed | None = None) -> Arteries:
         return Arteries(samples, self.model.config.size, self.model.config.segmenter.lumen, seed)

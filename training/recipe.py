@@ -29,6 +29,7 @@ class Phase(Settings, frozen=True):
     segmenter_rate: float = 0.0
     qformer_rate: float = 0.0  # the prompt mixer's too
     simulated: Count = 0  # IVUS frames added to each epoch; for the refiner, the faulty captions in one
+    unseen: Count = 0  # more simulated frames for captions, new in each epoch. They skip SAM, which costs 20 times more
     frozen_epochs: Count = 0  # the stem, conv2_x and conv3_x wait this long
     average: Share = 0.0  # the phase ends with the mean of the weights over this last share of its steps
     label_smoothing: Share = 0.0  # of the caption loss

@@ -105,7 +105,9 @@ def test_each_caption_follows_its_own_plaques_prompt(plaque):
     """Two plaques share every image token, so only the prompt can tell their captions apart."""
     views = [plaque.pipeline.view(Frame(drawn.frame, mask=drawn.mask)) for drawn in ARTERIES]
     pairs = [r.passages for r in plaque.pipeline.read(views, Search(40)) if len(r.passages) == 2]
-    assert len(pairs) >= 6 and np.mean([first.tokens != second.tokens for first, second in pairs]) > 0.3  # 0 if it were ignored
+    assert (
+        len(pairs) >= 6 and np.mean([first.tokens != second.tokens for first, second in pairs]) > 0.3
+    )  # 0 if it were ignored
 
 
 def test_a_supplied_mask_gives_exact_measurements(plaque):
@@ -183,7 +185,7 @@ def test_plaquecap_trains_on_a_users_frames_captions_and_binary_masks(ivus_data,
     for path in folder.glob("*-mask.png"):
         mask = cv2.imread(str(path), 0)
         cv2.imwrite(str(path), cv2.morphologyEx((mask == 127).view(np.uint8), cv2.MORPH_OPEN, np.ones((19, 19))))
-    recipe = tiny.PLAQUE.replace("simulated = ", "# ").replace("epochs = 20", "epochs = 1")
+    recipe = tiny.PLAQUE.replace("simulated = ", "# ").replace("unseen = ", "# ").replace("epochs = 20", "epochs = 1")
     arguments = ["train", str(tmp_path / "r.toml"), "--data", str(folder), "--out", str(tmp_path / "model")]
     (tmp_path / "r.toml").write_text(recipe)
     assert main(arguments) == 1  # the masks have no lumen

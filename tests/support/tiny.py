@@ -64,6 +64,7 @@ segmenter_rate = 6e-3
 [query]
 epochs = 1
 simulated = 100
+unseen = 40
 batch = 8
 qformer_rate = 3e-3
 [caption]

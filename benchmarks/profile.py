@@ -1,0 +1,63 @@
+"""Where a caption's time goes on a CPU, and the least that a decode step could take."""
+
+import time
+from collections import Counter
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import onnx
+import torch
+
+from ..engine import Captioner
+from ..engine.backend import Run
+from ..engine.bundle import Bundle
+from ..engine.ort import OrtBackend
+from .latency import Work, caption_forced
+
+
+class _Clocked(OrtBackend):
+    def __init__(self, bundle: Bundle, threads: int) -> None:
+        super().__init__(bundle, threads)
+        self.seconds: dict[str, float] = Counter()  # type: ignore[assignment]
+
+    def bind(self, stage: str, inputs: dict[str, np.ndarray], outputs: dict[str, np.ndarray]) -> Run:
+        return partial(self._clock, stage, super().bind(stage, inputs, outputs))
+
+    def _clock(self, stage: str, run: Run) -> None:
+        started = time.perf_counter()
+        run()
+        self.seconds[stage] += time.perf_counter() - started
+
+
+def stage_times(bundle: Bundle, work: Work, tokens: int, threads: int, runs: int) -> dict[str, float]:
+    """Median milliseconds a caption. `host` is all that is no stage: reading, preparing, searching, formatting."""
+    backend, rows = _Clocked(bundle, threads), []
+    with Captioner(bundle, backend) as captioner:
+        for _ in range(runs + 1):
+            backend.seconds.clear()
+            started = time.perf_counter()
+            caption_forced(captioner, work, tokens)
+            rows.append({**backend.seconds, "host": time.perf_counter() - started - sum(backend.seconds.values())})
+    return {name: round(1000 * float(np.median([row[name] for row in rows[1:]])), 2) for name in rows[0]}
+
+
+def step_bytes(bundle: Bundle) -> int:
+    """What one token must read: the step's weights, less the tables that it looks a row up in, and its memory."""
+    stage = bundle.manifest.stages["step"]
+    graph = onnx.load(bundle.path(stage.file), load_external_data=False).graph
+    tables = {node.input[0] for node in graph.node if node.op_type == "Gather"}
+    multiplied = {name for node in graph.node if node.op_type != "Gather" for name in node.input}
+    weights = sum(
+        int(np.prod(tensor.dims)) * onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
+        for tensor in graph.initializer
+        if tensor.name in multiplied or tensor.name not in tables
+    )
+    remembered = (spec for name, spec in stage.inputs.items() if name.startswith("memory_"))
+    return int(weights + sum(np.prod(spec.shape[1:]) * np.dtype(spec.dtype).itemsize for spec in remembered))
+
+
+def reader(size: int) -> Callable[[], object]:
+    """Reads that many bytes once, on PyTorch's threads. Repeated, it meets the caches as a step's weights do."""
+    block = torch.ones(size // 4)
+    return block.sum
