@@ -13,14 +13,14 @@ from ..engine.frames import salvage_frames
 from ..engine.sampling import EVERY_FRAME
 from ..engine.store import DEFAULT_MODEL
 from ..training.synthetic import synthetic_frame
-from .extras import installed
+from .extras import installed, require
 from .inputs import Input, find_inputs
 from .journal import FreeNames, writing
 from .models import load
 from .overlay import OVERLAY, Backdrop, overlay_png
 from .report import report_html, report_of
 from .run import run
-from .text import as_text, sign_off, tell
+from .text import as_text, setup_of, sign_off, tell
 from .work import Options, work
 
 _OTHER_FAMILIES = ("dual-base", "plaquecap-base")
@@ -34,9 +34,18 @@ def caption(args: Namespace) -> int:
     captioner = load_checked(args, options)
     if "findings" in captioner.pipeline.takes:
         options = replace(options, listed=_listed_findings(args.inputs))
-    worker = partial(work, captioner, options=options)
-    study = run(inputs, worker, options, captioner.bundle.manifest, args.out, args.json)
-    sign_off(captioner, study.statuses)
+    manifest = captioner.bundle.manifest
+    if args.cluster or args.workers:
+        require("cluster", "A run on a cluster")
+        from .cluster import connect
+
+        with connect(args, captioner, options) as cluster:
+            study = run(inputs, cluster.work, options, manifest, args.out, args.json)
+        setup = "; ".join(sorted(cluster.setups))
+    else:
+        study = run(inputs, partial(work, captioner, options=options), options, manifest, args.out, args.json)
+        setup = setup_of(captioner)
+    sign_off(setup, study.statuses)
     return 1 if study.statuses["error"] else 0
 
 
@@ -106,5 +115,5 @@ def show_demo(captioner: Captioner, folder: Path) -> Path:
         data = report_of(frames, results, "Synthetic phantom frames, drawn by code")
         report.write_text(report_html(data), encoding="utf-8")
     tell(f"Report: {report}")
-    sign_off(captioner, Counter(result.status for result in results))
+    sign_off(setup_of(captioner), Counter(result.status for result in results))
     return report

@@ -1,18 +1,15 @@
 """The command line's grammar, and the one place where an error becomes a sentence and an exit code."""
 
 import io
-import math
 import os
 import sys
-from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError
+from argparse import SUPPRESS, ArgumentParser
 from collections.abc import Sequence
 from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from ..engine.sampling import Every
+from . import values
 
 DEFAULT_MODEL_HELP = "a reference model's name or a bundle's folder (default: lux-mini)"
 
@@ -38,45 +35,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 130
 
 
-def _positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise ArgumentTypeError(f"`{text}` is not a whole number above 0")
-    return int(text)
-
-
-def _amount(text: str) -> float:
-    try:
-        if 1e-6 <= float(text) < math.inf:
-            return float(text)
-    except ValueError:
-        pass
-    raise ArgumentTypeError(f"`{text}` is not a number above 0")
-
-
-def _every(text: str) -> "Every":
-    from ..engine.sampling import Every
-
-    try:
-        if text.endswith("s"):
-            return Every(seconds=float(text[:-2]) / 1000 if text.endswith("ms") else float(text[:-1]))
-        return Every(int(text))
-    except ValueError:
-        raise ArgumentTypeError(f"`{text}` is neither frames, such as 10, nor seconds, such as 0.5s") from None
-
-
-def _overlays(text: str) -> int | None:
-    if text != "all" and not text.isdecimal():
-        raise ArgumentTypeError(f"`{text}` is neither a whole number nor `all`")
-    return None if text == "all" else int(text)
-
-
-def _finding(text: str) -> tuple[str, str]:
-    name, _, value = (part.strip() for part in text.partition("="))
-    if not (name and value):
-        raise ArgumentTypeError(f"`{text}` is not NAME=VALUE")
-    return name, value
-
-
 def _parser() -> ArgumentParser:
     parser = ArgumentParser(prog="lesioncap", description="Captions medical frames, and ties the words to regions.")
     parser.add_argument("--version", action="version", version=version("lesioncap"))
@@ -96,7 +54,7 @@ def _parser() -> ArgumentParser:
         sub.add_argument("--device", choices=("auto", "cpu", "cuda"), default="auto", help="default: auto")
         backends = ("auto", "onnxruntime", "tensorrt", "pytorch")
         sub.add_argument("--backend", choices=backends, default="auto", help="default: auto")
-        sub.add_argument("--threads", type=_positive, help="CPU threads (default: the usable cores, up to 8)")
+        sub.add_argument("--threads", type=values.positive, help="CPU threads (default: the usable cores, up to 8)")
 
     def output(sub: ArgumentParser, what: str) -> None:
         sub.add_argument("--out", type=Path, required=True, metavar=what.upper(), help=f"the {what} to write")
@@ -114,13 +72,17 @@ def _parser() -> ArgumentParser:
 
     def captioning(sub: ArgumentParser) -> None:
         sub.add_argument("--model", default="lux-mini", help=DEFAULT_MODEL_HELP)
-        sub.add_argument("--beams", type=_positive, help="1 is greedy search (default: 1)")
+        sub.add_argument("--beams", type=values.positive, help="1 is greedy search (default: 1)")
         sub.add_argument("--min-tokens", type=int, default=0)
-        sub.add_argument("--max-tokens", type=_positive)
+        sub.add_argument("--max-tokens", type=values.positive)
         sub.add_argument("--no-drafts", dest="drafts", action="store_false", help="decode token by token")
-        sub.add_argument("--mm-per-pixel", type=_amount, metavar="X", help="the scale, in place of the file's own")
+        sub.add_argument(
+            "--mm-per-pixel", type=values.amount, metavar="X", help="the scale, in place of the file's own"
+        )
         about = "what you have seen, for a dual-branch model; repeat it for more"
-        sub.add_argument("--finding", type=_finding, action="append", default=[], metavar="NAME=VALUE", help=about)
+        sub.add_argument(
+            "--finding", type=values.finding, action="append", default=[], metavar="NAME=VALUE", help=about
+        )
         as_json(sub)
         runtime(sub)
 
@@ -134,15 +96,35 @@ def _parser() -> ArgumentParser:
     sub.add_argument("inputs", type=Path, nargs="+", metavar="INPUT", help="an image, DICOM file, video or folder")
     about = "also write records, overlays and reports here; run it again to continue after an interruption"
     sub.add_argument("--out", type=Path, metavar="DIR", help=about)
-    sub.add_argument("--every", type=_every, metavar="N|Ns", help="one frame in N, or one every N seconds, as 0.5s")
+    sub.add_argument(
+        "--every", type=values.every, metavar="N|Ns", help="one frame in N, or one every N seconds, as 0.5s"
+    )
     about = "the most overlays of one recording, spread along it; 0 draws none at all (default: 200)"
-    sub.add_argument("--overlays", type=_overlays, default=200, metavar="N|all", help=about)
+    sub.add_argument("--overlays", type=values.overlays, default=200, metavar="N|all", help=about)
     sub.add_argument("--mask", type=Path, metavar="FILE", help="one IVUS frame's mask, in place of the segmenter's")
+    spread = sub.add_mutually_exclusive_group()
+    spread.add_argument("--cluster", metavar="ADDRESS", help="a Dask scheduler whose workers see the same files")
+    spread.add_argument("--workers", type=values.positive, metavar="N", help="start N Dask workers on this machine")
     captioning(sub)
+
+    sub = command("serve", "serve", "Caption over HTTP: a JSON API, the Open Inference Protocol and a page.")
+    sub.add_argument("--model", default="lux-mini", help=DEFAULT_MODEL_HELP)
+    sub.add_argument("--host", default="127.0.0.1", help="any but loopback needs LESIONCAP_TOKEN (default: 127.0.0.1)")
+    sub.add_argument("--port", type=values.port, default=8000, help="0 takes a free one (default: 8000)")
+    about = "a name by which clients reach the server; repeat it for more"
+    sub.add_argument("--allow-host", action="append", default=[], metavar="NAME", help=about)
+    for name, default, about in (
+        ("--queue", 64, "requests held at once, running or waiting"),
+        ("--max-megabytes", 256, "of an upload"),
+        ("--max-frames", 10_000, "in an upload"),
+        ("--timeout", 900, "seconds for a whole request"),
+    ):
+        sub.add_argument(name, type=values.positive, default=default, metavar="N", help=f"{about} (default: {default})")
+    runtime(sub)
 
     sub = command("live", "live", "Caption the newest frame of a camera, or of a file played in real time.")
     sub.add_argument("source", metavar="CAMERA|FILE", help="a camera's number, such as 0, a video or a DICOM cine")
-    sub.add_argument("--seconds", type=_amount, help="stop after this long (default: at the end, or on Ctrl-C)")
+    sub.add_argument("--seconds", type=values.amount, help="stop after this long (default: at the end, or on Ctrl-C)")
     captioning(sub)
 
     sub = command("train", "commands", "Train from a recipe. Run it again to continue after an interruption.")
@@ -154,9 +136,9 @@ def _parser() -> ArgumentParser:
 
     sub = command("simulate", "commands", "Write a data folder of simulated IVUS frames, with masks and captions.")
     sub.add_argument("--out", type=Path, required=True, metavar="DIR", help="a new folder")
-    sub.add_argument("--frames", type=_positive, default=400, help="default: 400")
+    sub.add_argument("--frames", type=values.positive, default=400, help="default: 400")
     sub.add_argument("--plaques", type=int, choices=range(4), help="in every frame (default: a mix)")
-    sub.add_argument("--seed", type=_positive, default=10_000, help="of the first frame (default: 10000)")
+    sub.add_argument("--seed", type=values.positive, default=10_000, help="of the first frame (default: 10000)")
 
     sub = command("export", "commands", "Make a float bundle, checked against PyTorch stage by stage.")
     sub.add_argument("model", metavar="NAME|CHECKPOINT", help="a reference model, a checkpoint or a float bundle")
@@ -166,7 +148,7 @@ def _parser() -> ArgumentParser:
 
     sub = command("calibrate", "commands", "Fit the suitability gate and make an int8 bundle that agrees with fp32.")
     sub.add_argument("model", metavar="BUNDLE", help="an fp32 bundle, or a reference model")
-    sub.add_argument("--frames", type=_positive, default=400, help="the most frames to use (default: 400)")
+    sub.add_argument("--frames", type=values.positive, default=400, help="the most frames to use (default: 400)")
     sub.add_argument("--gate-margin", type=float, default=2.1, help="higher passes stranger frames (default: 2.1)")
     sub.add_argument("--keep-float", action="store_true", help="write an fp32 bundle with the gate and the ranges")
     data(sub, "train")
@@ -176,7 +158,7 @@ def _parser() -> ArgumentParser:
     sub.add_argument("model", metavar="BUNDLE", help="a float bundle, or a reference model")
     sub.add_argument("--gpu", type=str.lower, choices=("t4", "a100"), help="default: the card in this machine")
     sub.add_argument("--precision", choices=("fp16", "int8"), default="fp16", help="int8 is for the backbone alone")
-    sub.add_argument("--beams", type=_positive, nargs="+", default=[], help="beam counts to build for, besides 1")
+    sub.add_argument("--beams", type=values.positive, nargs="+", default=[], help="beam counts to build for, besides 1")
     sub.add_argument("--out", type=Path, metavar="DIR", help="default: the engine cache")
     sub.add_argument("--overwrite", action="store_true", help="replace engines that are already in --out")
 
@@ -189,7 +171,7 @@ def _parser() -> ArgumentParser:
     as_json(sub)
 
     sub = command("evaluate", "commands", "Measure a model on labelled data, with bootstrap intervals.")
-    sub.add_argument("--beams", type=_positive, help="1 is greedy search (default: 1)")
+    sub.add_argument("--beams", type=values.positive, help="1 is greedy search (default: 1)")
     model(sub)
     data(sub, "test")
     as_json(sub)
@@ -199,8 +181,8 @@ def _parser() -> ArgumentParser:
     sub.add_argument("--model", default="lux-base", help="a reference model or a bundle (default: lux-base)")
     sub.add_argument("--peer", metavar="BUNDLE|CHECKPOINT", help="for an int8 bundle, the float model it came from")
     sub.add_argument("--image", type=Path, help="the frame to time (default: a synthetic 720 x 576 JPEG)")
-    sub.add_argument("--tokens", type=_positive, default=40, help="tokens forced (default: 40)")
-    sub.add_argument("--runs", type=_positive, default=10, help="timed runs of each (default: 10)")
+    sub.add_argument("--tokens", type=values.positive, default=40, help="tokens forced (default: 40)")
+    sub.add_argument("--runs", type=values.positive, default=10, help="timed runs of each (default: 10)")
     sub.add_argument("--peers", action="store_true", help="also time other runtimes on the same model")
     sub.add_argument("--full", action="store_true", help="run the whole benchmark, which takes much longer")
     sub.add_argument("--plot", type=Path, metavar="FILE", help="also draw the timings to this file")

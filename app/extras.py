@@ -7,7 +7,14 @@ from ..engine.errors import LesioncapError
 _CALIBRATE = ("onnx", "onnx_ir")
 _EVALUATE = ("sklearn", "nltk", "pycocoevalcap", "sacrebleu")
 _EXPORT = (*_CALIBRATE, "torch", "onnxscript", "huggingface_hub", "psutil")
-MODULES = {"calibrate": _CALIBRATE, "evaluate": _EVALUATE, "export": _EXPORT, "train": (*_EXPORT, *_EVALUATE)}
+MODULES = {
+    "calibrate": _CALIBRATE,
+    "cluster": ("distributed",),
+    "evaluate": _EVALUATE,
+    "export": _EXPORT,
+    "serve": ("fastapi", "uvicorn", "httptools", "python_multipart", "prometheus_client"),
+    "train": (*_EXPORT, *_EVALUATE),
+}
 
 
 def installed(extra: str) -> bool:

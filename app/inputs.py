@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from ..engine import InputError
+from ..engine import InputError, Result
 from ..engine.frames import READABLE, SUFFIXES, Contents, read_contents, visible_files
 from ..engine.signatures import kind_of
 from .overlay import OVERLAY
@@ -26,6 +27,11 @@ class Input:
         """Along the vessel, where a motor drew the catheter back."""
         pullback = self.contents.pullback
         return None if pullback is None or time_s is None else round(pullback.position_mm(time_s), 4)
+
+    def record(self, result: Result, number: int = 0) -> dict[str, Any]:
+        """The `--json` record of one of its frames. `number` is its place in the run."""
+        position = self.position_mm(result.time_s)
+        return result.to_dict() | {"input": number} | ({} if position is None else {"position_mm": position})
 
 
 def find_inputs(paths: list[Path]) -> list[Input]:

@@ -16,7 +16,7 @@ from ..engine import InputError
 from ..engine.frames import Frame, Unreadable, salvage_frames
 from .caption import load_checked, read_options
 from .steady import Steadier
-from .text import as_text, sign_off, tell
+from .text import as_text, setup_of, sign_off, tell
 
 Arrival = tuple[Frame | Unreadable, float]  # with the moment that it was due, on the monotonic clock
 
@@ -48,7 +48,7 @@ def live(args: Namespace) -> int:
         tell(f"lesioncap: {newest.fault}")
     if done := statuses.total() - newest.faults:
         tell(f"{done} of {newest.arrived} frames captioned, {newest.arrived - done} dropped; {latencies}.")
-    sign_off(captioner, statuses)
+    sign_off(setup_of(captioner), statuses)
     return 1 if newest.fault else 0
 
 

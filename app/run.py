@@ -62,9 +62,7 @@ def run(
                     units.insert(0, replace(unit, start=last["frame"] + 1))
                 tell(f"Continuing after the {study.statuses.total():,} frames in {journal.path('results.jsonl')}.")
         for outcome in worker(units):
-            record = outcome.result.to_dict() | {"input": outcome.number}
-            if (position := inputs[outcome.number].position_mm(outcome.result.time_s)) is not None:
-                record["position_mm"] = position
+            record = inputs[outcome.number].record(outcome.result, outcome.number)
             show(journal.add(record, outcome.overlay) if journal else 0, record, outcome.result)
         progress.close()
         for series in study.series:

@@ -59,8 +59,11 @@ def tell(message: str) -> None:
     print(printable(message), file=sys.stderr)
 
 
-def sign_off(captioner: Captioner, statuses: Mapping[str, int]) -> None:
-    counts = ", ".join(f"{n} {status}" for status, n in statuses.items()) or "No frames"
+def setup_of(captioner: Captioner) -> str:
     backend = captioner.backend
-    setup = f"{captioner.bundle.manifest.name}, {backend.precision}, {backend.name} on {backend.device}"
+    return f"{captioner.bundle.manifest.name}, {backend.precision}, {backend.name} on {backend.device}"
+
+
+def sign_off(setup: str, statuses: Mapping[str, int]) -> None:
+    counts = ", ".join(f"{n} {status}" for status, n in statuses.items()) or "No frames"
     tell(f"{counts} ({setup}). {NOTICE}")

@@ -39,6 +39,10 @@ class Options:
         findings = {**listed, **check_findings(self.findings or {})}
         return replace(frame, scales=scales, findings=findings or None, mask=self.mask)
 
+    def part(self, source: Input, index: int) -> int:
+        """A long recording is cut into as many parts as it may have overlays, and each part's first frame is drawn."""
+        return index * self.overlays // source.contents.frames if self.overlays and source.is_recording else index
+
 
 @dataclass(frozen=True)
 class Unit:
@@ -76,15 +80,14 @@ def work(captioner: Captioner, units: Iterable[Unit], options: Options) -> Itera
 
 def _read(units: Iterable[Unit], options: Options) -> Iterator[tuple[int, Backdrop | None, Frame | Unreadable]]:
     for unit in units:
-        # A long recording is cut into as many parts as it may have overlays, and each part's first frame is drawn.
-        parts, total = options.overlays, unit.input.contents.frames
         last = -1
         for frame in salvage_frames(unit.input.path, every=options.every, start=unit.start, stop=unit.stop):
             if isinstance(frame, Unreadable):
                 yield unit.number, None, frame
                 continue
-            part = frame.index * parts // total if parts and unit.input.is_recording else frame.index
-            yield unit.number, Backdrop.of(frame.pixels) if parts != 0 and part > last else None, options.apply(frame)
+            part = options.part(unit.input, frame.index)
+            drawn = options.overlays != 0 and part > last
+            yield unit.number, Backdrop.of(frame.pixels) if drawn else None, options.apply(frame)
             last = part
 
 

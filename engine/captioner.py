@@ -3,11 +3,13 @@
 import gc
 import time
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Generator, Iterable, Iterator
+from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import Any, Self, Unpack
+from typing import Any, Self, TypeVar, Unpack
 
 import numpy as np
 
@@ -15,7 +17,7 @@ from . import golden
 from .backend import Backend
 from .bundle import Bundle
 from .devices import open_backend, precision_for
-from .errors import Cancelled, InputError, LesioncapError
+from .errors import Cancelled, InputError
 from .families import open_pipeline
 from .frames import Frame, Source, Unreadable
 from .jobs import Job, ahead, many_jobs, one_job
@@ -29,6 +31,9 @@ from .store import DEFAULT_MODEL, locate
 from .supplied import check_findings
 
 _POLL = 0.02  # seconds between a waiting thread's looks at its deadline and its cancel flag
+_CLOSED = "This Captioner is closed; load the model again."
+
+T = TypeVar("T")
 
 
 class Captioner:
@@ -38,6 +43,10 @@ class Captioner:
         self.bundle = bundle
         self._pipeline: Pipeline | None = open_pipeline(bundle, backend, gated=True)
         self._setup = {"precision": backend.precision, "backend": backend.name, "device": backend.device}
+        # More than the rows, so that a caption which ends early has one waiting to take its place.
+        self.concurrency = backend.rows * 3 // 2
+        # For asyncio, whose default executor is the host's, and too small to fill a batch. Threads start when needed.
+        self._pool = ThreadPoolExecutor(self.concurrency, "lesioncap")
         golden.verify_once(bundle, self._pipeline)
 
     @classmethod
@@ -56,7 +65,7 @@ class Captioner:
     @property
     def pipeline(self) -> Pipeline:
         if (pipeline := self._pipeline) is None:
-            raise LesioncapError("This Captioner is closed; load the model again.")
+            raise Cancelled(_CLOSED)
         return pipeline
 
     @property
@@ -81,25 +90,24 @@ class Captioner:
 
         The pieces are provisional: the result's caption has also been through the formatter and any refiner.
         """
-        return self._stream(frame, Request(**options))
+        request = Request(**options)
+        return self._stream(frame, request, self._search(request))
 
     async def caption_async(self, frame: Source | Frame, **options: Unpack[Options]) -> Result:
-        """`caption` on a worker thread. Cancelling the task gives the frame up."""
-        import asyncio
-
+        """`caption` on one of this captioner's own threads. Cancelling the task gives the frame up."""
         request = Request(**options)
         try:
-            return await asyncio.to_thread(self._caption, frame, request)
+            return await self._off_loop(partial(self._caption, frame, request), request)
         finally:
             request.dropped.set()
 
-    async def stream_async(self, frame: Source | Frame, **options: Unpack[Options]) -> AsyncIterator[Token | Result]:
-        import asyncio
-
+    async def stream_async(
+        self, frame: Source | Frame, **options: Unpack[Options]
+    ) -> AsyncGenerator[Token | Result, None]:
         request = Request(**options)
-        items = self._stream(frame, request)
+        items = self._stream(frame, request, self._search(request))
         try:
-            while (item := await asyncio.to_thread(next, items, None)) is not None:
+            while item := await self._off_loop(lambda: next(items, None), request):
                 yield item
         finally:
             request.dropped.set()
@@ -124,6 +132,7 @@ class Captioner:
         if (pipeline := self._pipeline) is not None:
             self._pipeline = None
             pipeline.scheduler.alone(pipeline, lambda: None)
+            self._pool.shutdown(wait=False)
             del pipeline
             gc.collect()
             return_memory()
@@ -139,27 +148,42 @@ class Captioner:
         check_findings(request.findings or {})
         return request.search(self.bundle.manifest.decoding)
 
+    async def _off_loop(self, call: Callable[[], T], request: Request) -> T:
+        """A call that is still waiting for a thread keeps its deadline too."""
+        import asyncio
+
+        try:
+            future = asyncio.wrap_future(self._pool.submit(call))
+        except RuntimeError:  # the pool has been shut down
+            raise Cancelled(_CLOSED) from None
+        try:
+            while not (await asyncio.wait([future], timeout=_POLL if request.timeout or request.cancel else None))[0]:
+                self._go_on(request)
+            return future.result()
+        finally:
+            future.cancel()
+
     def _caption(self, frame: Source | Frame, request: Request) -> Result:
-        with closing(self._stream(frame, request, watched=False)) as items:
+        with closing(self._stream(frame, request, self._search(request), watched=False)) as items:
             return next(item for item in items if isinstance(item, Result))
 
     def _stream(
-        self, frame: Source | Frame, request: Request, watched: bool = True
+        self, frame: Source | Frame, request: Request, search: Search, watched: bool = True
     ) -> Generator[Token | Result, None, None]:
-        search = self._search(request)
-        job = one_job(self.pipeline, frame, request)
-        task, shown = self._submit(job, search, watched), list[int]()
+        self._go_on(request)
+        job = one_job(self._prepare, frame, request)
+        task, shown = self._submit(job, request, search, watched), dict[int, int]()
 
         def written() -> int:
             return sum(len(passage.tokens) for passage in task.passages if watched and not passage.decoder)
 
         try:
             while True:
-                self._wait(task, request, lambda: written() > sum(shown))
+                self._wait(task, request, lambda: written() > sum(shown.values()))
                 finished, texts = task.done, self.pipeline.so_far(task.passages) if watched else []
                 for index, pieces in enumerate(texts):
-                    yield from (piece for piece in pieces[shown[index] if shown else 0 :] if piece.text)
-                shown = [len(pieces) for pieces in texts]
+                    yield from (piece for piece in pieces[shown.get(index, 0) :] if piece.text)
+                    shown[index] = max(len(pieces), shown.get(index, 0))  # an interrupt elsewhere restarts a caption
                 if finished:
                     yield self._result(job, task)
                     return
@@ -169,14 +193,14 @@ class Captioner:
     def _many(
         self, sources: Iterable[Source | Frame | Unreadable], request: Request, search: Search
     ) -> Iterator[Result]:
-        rows, jobs = self.backend.rows, many_jobs(self.pipeline, sources, request)
+        jobs = many_jobs(self._prepare, sources, request)
         if isinstance(sources, list | tuple):  # a caller's own iterator may be tied to its thread
-            jobs = ahead(jobs, rows)
+            jobs = ahead(jobs, self.backend.rows)
         flying: deque[tuple[Job, Task]] = deque()
         try:
             while True:
-                # More than the rows, so that a caption which ends early has one waiting to take its place.
-                flying += ((job, self._submit(job, search)) for job in islice(jobs, rows * 3 // 2 - len(flying)))
+                for job in islice(jobs, self.concurrency - len(flying)):
+                    flying.append((job, self._submit(job, request, search)))
                 if not flying:
                     return
                 self._wait(flying[0][1], request)
@@ -185,18 +209,30 @@ class Captioner:
             for _, task in flying:
                 task.done = True
 
-    def _submit(self, job: Job, search: Search, watched: bool = False) -> Task:
+    # No paused iterator and no raised exception may hold the pipeline in a variable, or `close` could not free it.
+
+    def _prepare(self, frame: Frame) -> tuple[Any, str | None]:
+        view = self.pipeline.view(frame)
+        return view, self.pipeline.refuse(view)
+
+    def _submit(self, job: Job, request: Request, search: Search, watched: bool = False) -> Task:
+        self._go_on(request)
         task = Task(job.view, search, watched, done=bool(job.refusal))
         return task if task.done else self.pipeline.scheduler.submit(task)
 
     def _wait(self, task: Task, request: Request, early: Callable[[], bool] = bool) -> None:
-        pipeline = self.pipeline
+        self.pipeline.scheduler.until(
+            self.pipeline, lambda: task.done or early() or bool(self._stopped(request)), _POLL
+        )
+        if task.error:
+            raise task.error
+        self._go_on(request)
 
-        def stopped() -> Cancelled | None:
-            return request.stopped() if self._pipeline else Cancelled("The Captioner was closed.")
+    def _stopped(self, request: Request) -> Cancelled | None:
+        return request.stopped() if self._pipeline else Cancelled(_CLOSED)
 
-        pipeline.scheduler.until(pipeline, lambda: task.done or early() or bool(stopped()), _POLL)
-        if error := task.error or stopped():
+    def _go_on(self, request: Request) -> None:
+        if error := self._stopped(request):
             raise error
 
     def _result(self, job: Job, task: Task) -> Result:

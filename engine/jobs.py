@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +10,8 @@ from typing import Any
 from .errors import InputError
 from .frames import Frame, Source, Unreadable, open_frames, read_frame, source_name
 from .options import Request
-from .pipeline import Pipeline
+
+Prepare = Callable[[Frame], tuple[Any, str | None]]  # a frame's view, and why it is unsuitable
 
 
 @dataclass(frozen=True)
@@ -23,18 +24,18 @@ class Job:
     refusal: str | None
 
 
-def one_job(pipeline: Pipeline, source: Source | Frame, request: Request) -> Job:
+def one_job(prepare: Prepare, source: Source | Frame, request: Request) -> Job:
     started = time.perf_counter()
     if isinstance(source, Frame):
-        return _job(pipeline, _checked(source, request), request, started)
+        return _job(prepare, _checked(source, request), request, started)
     frames = open_frames(source, request.bgr)
     frame = next(frames)
     if next(frames, None) is not None:
         raise InputError(f"{frame.source or 'The image'} holds several frames, where one is expected.")
-    return _job(pipeline, frame, request, started)
+    return _job(prepare, frame, request, started)
 
 
-def many_jobs(pipeline: Pipeline, sources: Iterable[Source | Frame | Unreadable], request: Request) -> Iterator[Job]:
+def many_jobs(prepare: Prepare, sources: Iterable[Source | Frame | Unreadable], request: Request) -> Iterator[Job]:
     for source in sources:
         if isinstance(source, Unreadable):
             yield Job(source.source, source.index, None, 0, None, source.reason)
@@ -43,7 +44,7 @@ def many_jobs(pipeline: Pipeline, sources: Iterable[Source | Frame | Unreadable]
         started = time.perf_counter()
         try:
             for frame in [_checked(source, request)] if isinstance(source, Frame) else open_frames(source, request.bgr):
-                yield _job(pipeline, frame, request, started)
+                yield _job(prepare, frame, request, started)
                 index, started = index + 1, time.perf_counter()
         except InputError as error:
             yield Job(name, index, None, time.perf_counter() - started, None, str(error))
@@ -65,6 +66,6 @@ def _checked(frame: Frame, request: Request) -> Frame:
     return Frame(**vars(frame) | {"pixels": read_frame(frame.pixels, request.bgr)})
 
 
-def _job(pipeline: Pipeline, frame: Frame, request: Request, started: float) -> Job:
-    view = pipeline.view(request.apply(frame))
-    return Job(frame.source, frame.index, frame.time_s, time.perf_counter() - started, view, pipeline.refuse(view))
+def _job(prepare: Prepare, frame: Frame, request: Request, started: float) -> Job:
+    view, refusal = prepare(request.apply(frame))
+    return Job(frame.source, frame.index, frame.time_s, time.perf_counter() - started, view, refusal)

@@ -17,16 +17,23 @@ TRAINED_PARTS = Path(__file__).parent.parent / "models" / "weights"
 _SHIPPED = Path(__file__).parent / "bundles"
 
 
+def _shipped(parent: Path, name: str) -> Path:
+    """A vendor's wheel may leave out the reference weights, which are for research only."""
+    if not any((parent / name).glob("*.safetensors")):
+        raise ModelError(f"This build of lesioncap does not include {name}; name the folder of a bundle of your own.")
+    return parent / name
+
+
 def cached_bundle(name: str, precision: str) -> Path:
     """Keyed on the release and the trained parts, so that an upgrade never meets an old export."""
-    key = fingerprint(version("lesioncap"), *(sha256(path) for path in sorted((TRAINED_PARTS / name).iterdir())))
+    key = fingerprint(version("lesioncap"), *(sha256(path) for path in sorted(_shipped(TRAINED_PARTS, name).iterdir())))
     return cache_folder() / "bundles" / f"{name}-{precision}-{key[:12]}"
 
 
 def locate(model: str | Path, precision: str = "int8") -> Path:
     """The folder of a reference model or of a bundle. A name wins over a folder called the same: write ./name."""
     if model == DEFAULT_MODEL:
-        return _SHIPPED / DEFAULT_MODEL
+        return _shipped(_SHIPPED, DEFAULT_MODEL)
     if model in EXPORTED_MODELS:
         folder = cached_bundle(str(model), precision)
         if not folder.is_dir():

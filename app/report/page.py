@@ -11,28 +11,33 @@ _PAGE = """<!doctype html>
 <meta charset="utf-8">
 <meta http-equiv="Content-Security-Policy" content="{policy}">
 <meta name="viewport" content="width=device-width, initial-scale=1">
-<title>lesioncap report</title>
+<title>{title}</title>
 <link rel="icon" href="data:,">
 <style>{style}</style>
-<main id="report"><noscript>This report needs JavaScript. results.csv beside it holds every frame.</noscript></main>
-<script type="application/json" id="report-data">{data}</script>
+{body}
 <script>{script}</script>
 </html>
 """
+_REPORT = """\
+<main id="report"><noscript>This report needs JavaScript. results.csv beside it holds every frame.</noscript></main>
+<script type="application/json" id="report-data">{data}</script>"""
 _START = 'lesioncap.render(document.getElementById("report"), JSON.parse(document.getElementById("report-data").text));'
 
 
-def asset(name: str) -> str:
-    """`report.js` or `report.css`."""
-    return files(__package__).joinpath(name).read_text(encoding="utf-8")
+def asset(name: str, package: str = __package__) -> str:
+    return files(package).joinpath(name).read_text(encoding="utf-8")
+
+
+def document(title: str, body: str, script: str, style: str = "", connect: str = "'none'") -> str:
+    """A page with the report's code and its own. Its policy lets it load nothing, and run nothing but this script."""
+    style, script = asset("report.css") + style, asset("report.js") + script
+    policy = f"default-src 'none'; img-src data:; style-src {_digest(style)}; script-src {_digest(script)}"
+    return _PAGE.format(title=title, policy=f"{policy}; connect-src {connect}", style=style, script=script, body=body)
 
 
 def report_html(data: dict[str, Any]) -> str:
-    """The page's own policy lets it load nothing, and run nothing but this script."""
-    style, script = asset("report.css"), asset("report.js") + _START
-    policy = f"default-src 'none'; img-src data:; style-src {_digest(style)}; script-src {_digest(script)}"
     embedded = json.dumps(data, separators=(",", ":")).replace("<", "\\u003c")  # so that no name ends the element
-    return _PAGE.format(policy=policy, style=style, script=script, data=embedded)
+    return document("lesioncap report", _REPORT.format(data=embedded), _START)
 
 
 def _digest(text: str) -> str:

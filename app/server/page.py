@@ -1,0 +1,15 @@
+"""The page at `/`: a form, and the report's own script and style."""
+
+from html import escape
+
+from ...engine import Captioner
+from ...engine.result import NOTICE
+from ..report import asset, document
+
+
+def page_html(captioner: Captioner, has_token: bool) -> str:
+    """The form shows only the fields that this server and its model take."""
+    shown = {*captioner.pipeline.takes, *["token"] * has_token}
+    hidden = {name: "" if name in shown else "hidden" for name in ("findings", "mask", "token")}
+    body = asset("page.html", __package__).format(model=escape(captioner.bundle.manifest.name), notice=NOTICE, **hidden)
+    return document("lesioncap", body, asset("page.js", __package__), asset("page.css", __package__), connect="'self'")

@@ -1,0 +1,38 @@
+"""JSON replies. Every failure is a status and `{"error": one sentence}`."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import msgspec
+from fastapi.exceptions import RequestValidationError
+from pydantic import ValidationError
+from starlette.exceptions import HTTPException
+from starlette.responses import Response
+
+from ...engine import InputError, LesioncapError
+from ..text import printable, tell
+
+
+@dataclass
+class Problem:
+    error: str
+
+
+def reply(content: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+    return Response(msgspec.json.encode(content), status, headers, "application/json")
+
+
+def refusal(error: Exception) -> Response:
+    status, headers = 422, None
+    if isinstance(error, HTTPException):
+        status, sentence, headers = error.status_code, error.detail, error.headers
+    elif isinstance(error, RequestValidationError | ValidationError):
+        first = error.errors()[0]
+        cause = "there is no such option" if first["type"] == "extra_forbidden" else first["msg"]
+        sentence = f"`{first['loc'][-1]}` cannot be used: {cause[0].lower()}{cause[1:]}."
+    elif isinstance(error, InputError):
+        sentence = str(error)
+    else:
+        status, sentence = 500, str(error) if isinstance(error, LesioncapError) else "The server failed."
+        tell(f"A request failed with {type(error).__name__}.")  # its text may quote the upload
+    return reply(Problem(printable(sentence)), status, headers)

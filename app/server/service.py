@@ -1,0 +1,124 @@
+"""An upload to its results. This runs on the pool's threads, whose frames the engine batches."""
+
+import io
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+from starlette.exceptions import HTTPException
+
+from ...engine import Captioner, Frame, InputError, Result, Token
+from ...engine.frames import FORMATS, READABLE, Contents, open_frames, read_contents, revisit_frames
+from ...engine.signatures import kind_of
+from ..inputs import Input
+from ..report import report_data
+from ..study import Point, Series, Study
+from .admission import Limits
+from .metrics import Metrics
+from .uploads import Upload
+
+_NAME = Path("upload")  # never opened
+_STILL = Contents("image")
+
+
+@dataclass(frozen=True)
+class Service:
+    captioner: Captioner
+    limits: Limits
+    metrics: Metrics
+
+    def records(self, upload: Upload, cancel: threading.Event) -> dict[str, Any] | list[dict[str, Any]]:
+        """A list wherever the file has several frames, however few are sampled."""
+        source = self._inspect(upload)
+        records = [source.record(result) for result in self._results(upload, source, cancel)]
+        return records if source.contents.frames > 1 else records[0]
+
+    def events(self, upload: Upload, cancel: threading.Event) -> Iterator[dict[str, object]]:
+        """Each frame's record as it comes. A lone frame's tokens go before it."""
+        source = self._inspect(upload)
+        for item in self._items(upload, source, cancel, tokens=True):
+            yield {"token": item} if isinstance(item, Token) else {"record": source.record(item)}
+
+    def report(self, upload: Upload, cancel: threading.Event) -> dict[str, Any]:
+        source, study = self._inspect(upload), Study()
+        results = self._results(upload, source, cancel)
+        for ref, result in enumerate(results):
+            study.add(result, ref, 0, source)
+
+        def pictures(_: Series, points: list[Point]) -> Iterable[tuple[Point, Frame]]:
+            assert isinstance(upload.file, bytes)
+            wanted = {point.frame: point for point in points}
+            frames = revisit_frames(upload.file, {index: point.time_s for index, point in wanted.items()})
+            return ((wanted[frame.index], frame) for frame in frames)
+
+        return report_data(study.series, lambda point: results[point.ref], pictures)
+
+    def _results(self, upload: Upload, source: Input, cancel: threading.Event) -> list[Result]:
+        return [item for item in self._items(upload, source, cancel) if isinstance(item, Result)]
+
+    def _items(
+        self, upload: Upload, source: Input, cancel: threading.Event, tokens: bool = False
+    ) -> Iterator[Token | Result]:
+        options, captioner = upload.options, self.captioner
+        options["cancel"] = cancel
+        frames = map(self._allowed, open_frames(upload.file, every=upload.every))
+        items: Iterable[Token | Result]
+        if source.contents.frames > 1:
+            if upload.mask is not None:
+                raise InputError("A mask goes with one frame, and this file holds several.")
+            items = captioner.caption_many(frames, **options)
+        else:
+            # A still's size is known already, and the engine counts its decoding in `timing_ms`.
+            frame = upload.file if source.contents is _STILL else _only(frames)
+            items = captioner.stream(frame, **options) if tokens else [captioner.caption(frame, **options)]
+        for item in items:
+            if isinstance(item, Result):
+                self.metrics.frames.labels(item.status).inc()
+            yield item
+
+    def _inspect(self, upload: Upload) -> Input:
+        """Refuses what the headers alone condemn, before a pixel is decoded."""
+        if upload.mask is not None and self._contents(upload.mask, "mask") is not _STILL:
+            raise InputError("The mask must be one image, such as a PNG.")
+        if isinstance(upload.file, bytes):
+            return Input(_NAME, self._contents(upload.file, "upload"))
+        self._check(upload.file.shape[0] * upload.file.shape[1], 1)
+        return Input(_NAME, _STILL)
+
+    def _contents(self, data: bytes, name: str) -> Contents:
+        if (kind := kind_of(io.BytesIO(data))) is None:
+            raise HTTPException(415, f"The {name} is {f'not a {READABLE}' if data else 'empty'}.")
+        if kind == "image":
+            # Damage is left for the engine to put into words.
+            with suppress(OSError, EOFError, SyntaxError, ValueError, TypeError, Image.DecompressionBombError):
+                image = Image.open(io.BytesIO(data), formats=FORMATS)
+                self._check(image.width * image.height, 1)
+                if not getattr(image, "is_animated", False):
+                    return _STILL
+                image.seek(self.limits.frames)  # counting a TIFF's pages would walk them all
+                self._check(0, self.limits.frames + 1)
+        contents = read_contents(data)
+        self._check(0, contents.frames)
+        return contents
+
+    def _allowed(self, frame: Frame) -> Frame:
+        """A header may understate both numbers."""
+        self._check(frame.pixels.shape[0] * frame.pixels.shape[1], frame.index + 1)
+        return frame
+
+    def _check(self, pixels: int, frames: int) -> None:
+        if pixels > self.limits.pixels:
+            raise HTTPException(413, f"A frame has up to {self.limits.pixels:,} pixels here, and this has {pixels:,}.")
+        if frames > self.limits.frames:
+            raise HTTPException(413, f"An upload has up to {self.limits.frames:,} frames; split this one.")
+
+
+def _only(frames: Iterator[Frame]) -> Frame:
+    frame = next(frames, None)
+    if frame is None or next(frames, None):
+        raise InputError("The file states one frame, and holds another number.")
+    return frame

@@ -1,0 +1,53 @@
+"""Options as people type them, on the command line or in a request."""
+
+import math
+from argparse import ArgumentTypeError
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from ..engine.sampling import Every
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise ArgumentTypeError(f"`{text}` is not a whole number above 0")
+    return int(text)
+
+
+def amount(text: str) -> float:
+    try:
+        if 1e-6 <= float(text) < math.inf:
+            return float(text)
+    except ValueError:
+        pass
+    raise ArgumentTypeError(f"`{text}` is not a number above 0")
+
+
+def every(text: str) -> "Every":
+    from ..engine.sampling import Every
+
+    try:
+        if text.endswith("s"):
+            return Every(seconds=float(text[:-2]) / 1000 if text.endswith("ms") else float(text[:-1]))
+        return Every(int(text))
+    except ValueError:
+        raise ArgumentTypeError(f"`{text}` is neither frames, such as 10, nor seconds, such as 0.5s") from None
+
+
+def overlays(text: str) -> int | None:
+    if text != "all" and not text.isdecimal():
+        raise ArgumentTypeError(f"`{text}` is neither a whole number nor `all`")
+    return None if text == "all" else int(text)
+
+
+def finding(text: str) -> tuple[str, str]:
+    name, _, value = (part.strip() for part in text.partition("="))
+    if not (name and value):
+        raise ArgumentTypeError(f"`{text}` is not NAME=VALUE")
+    return name, value
+
+
+def port(text: str) -> int:
+    if not text.isdecimal() or int(text) > 65535:
+        raise ArgumentTypeError(f"`{text}` is not a port, from 0 to 65535")
+    return int(text)
