@@ -4,13 +4,11 @@ import asyncio
 import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import Executor
-from contextlib import suppress
 
 from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from ...engine import Cancelled
 from .replies import refusal
 
 NDJSON = "application/x-ndjson"
@@ -56,12 +54,11 @@ class Answer(Response):
     def _fill(self, loop: asyncio.AbstractEventLoop) -> None:
         last = None
         try:
-            with suppress(Cancelled):
-                if isinstance(made := self._work(self._cancel), Response):
-                    last = made
-                else:
-                    for line in made:
-                        loop.call_soon_threadsafe(self._items.put_nowait, line)
+            if isinstance(made := self._work(self._cancel), Response):
+                last = made
+            else:
+                for line in made:
+                    loop.call_soon_threadsafe(self._items.put_nowait, line)
         except Exception as error:
             last = refusal(error)
         loop.call_soon_threadsafe(self._items.put_nowait, last)

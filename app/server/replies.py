@@ -9,7 +9,7 @@ from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
-from ...engine import InputError, LesioncapError
+from ...engine import Cancelled, InputError, LesioncapError
 from ..text import printable, tell
 
 
@@ -32,6 +32,8 @@ def refusal(error: Exception) -> Response:
         sentence = f"`{first['loc'][-1]}` cannot be used: {cause[0].lower()}{cause[1:]}."
     elif isinstance(error, InputError):
         sentence = str(error)
+    elif isinstance(error, Cancelled):
+        status, sentence = 503, "The request was given up."
     else:
         status, sentence = 500, str(error) if isinstance(error, LesioncapError) else "The server failed."
         tell(f"A request failed with {type(error).__name__}.")  # its text may quote the upload

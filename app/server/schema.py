@@ -13,7 +13,7 @@ from .uploads import FORM
 
 _BINARY = {"type": "string", "format": "binary"}
 (_RECORD, _INFERENCE, _PROBLEM), _SCHEMAS = msgspec.json.schema_components(
-    [Result, InferenceRequest, Problem], schema_hook=lambda _: {}, ref_template="#/components/schemas/{name}"
+    [Result, InferenceRequest, Problem], schema_hook=lambda _: _BINARY, ref_template="#/components/schemas/{name}"
 )
 del _SCHEMAS["Result"]["properties"]["heat"]
 

@@ -1,19 +1,8 @@
-import shutil
-
 import pytest
 from clinical import graded, record, shades, vessel, write_video
 from lesioncap.app.cli import main
 from lesioncap.app.report import report_html, report_of
 from lesioncap.engine.frames import Frame
-from playwright.sync_api import sync_playwright
-
-
-@pytest.fixture(scope="module")
-def browser():
-    if not (chromium := shutil.which("chromium")):
-        pytest.skip("needs chromium")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium)
 
 
 @pytest.fixture

@@ -1,0 +1,8 @@
+"""`python -m lesioncap.app`, for a program that starts the command line with its own interpreter."""
+
+import sys
+
+from .cli import main
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,336 @@
+import base64
+import json
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+import httpx
+import numpy as np
+import pytest
+import uvicorn
+from clinical import shades, write_dicom, write_video
+from hosting import braked, encoded, eventually, untimed
+from lesioncap.app.cli import main
+from lesioncap.app.server import Access, Limits, application
+from lesioncap.benchmarks.serving import served
+from lesioncap.engine import Captioner, ModelError
+from PIL import Image
+from playwright.sync_api import expect
+from prometheus_client.parser import text_string_to_metric_families
+
+LIMITS, TOKEN, INFER = Limits(requests=4, bytes=4_000_000, frames=5, seconds=120), "s" * 20, "/v2/models/lux-mini/infer"
+
+
+@pytest.fixture(scope="module")
+def engine():
+    with Captioner.load(device="cpu", threads=1) as captioner:
+        yield captioner
+
+
+@contextmanager
+def running(engine, token="", **limits):
+    app = application(engine, replace(LIMITS, **limits), Access(token, ["scope.example"]))
+    server = uvicorn.Server(uvicorn.Config(app, lifespan="off", log_config=None))
+    with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor(1) as pool:
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        pool.submit(server.run, [listener])
+        try:
+            with httpx.Client(base_url=url, timeout=60, trust_env=False) as client:
+                yield client
+        finally:
+            server.should_exit = True
+
+
+@pytest.fixture(scope="module")
+def client(engine):
+    with running(engine) as client:
+        yield client
+
+
+@pytest.fixture(scope="module")
+def files(frames):
+    return [encoded(frame, "JPEG") for frame in frames[:4]]
+
+
+@pytest.fixture(scope="module")
+def records(engine, files):
+    return [untimed(engine.caption(file).to_dict()) | {"input": 0} for file in files]
+
+
+@pytest.fixture(scope="module")
+def clip(frames, tmp_path_factory):
+    return write_video(tmp_path_factory.mktemp("clip") / "Secretname.mkv", [f[::2, ::2].copy() for f in frames[:5]])
+
+
+def metric(client, name, **labels):
+    samples = (s for family in text_string_to_metric_families(client.get("/metrics").text) for s in family.samples)
+    return sum(s.value for s in samples if s.name == f"lesioncap_{name}" and labels.items() <= s.labels.items())
+
+
+def begin(client, body, missing=0, query=""):
+    """A request on a bare socket, so that the test chooses when it ends."""
+    connection = socket.create_connection(("127.0.0.1", client.base_url.port), timeout=60)
+    head = f"POST /v1/caption{query} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n"
+    connection.sendall(head.encode() + body[: len(body) - missing])
+    return connection
+
+
+def refused(response):
+    assert list(response.json()) == ["error"]
+    return f"{response.status_code} {response.json()['error']}"
+
+
+def test_a_body_or_a_form_gives_the_record_and_nothing_is_spooled(client, engine, files, records, monkeypatch):
+    monkeypatch.setattr(tempfile.SpooledTemporaryFile, "rollover", lambda _: pytest.fail("written to disk"))
+    for options in ({"content": files[0]}, {"files": {"file": ("Secretname.jpg", files[0] + bytes(2_000_000))}}):
+        assert untimed(client.post("/v1/caption", **options).json()) == records[0]
+    beamed = client.post("/v1/caption?beams=2&max_tokens=9", content=files[0]).json()
+    assert beamed["token_ids"] == engine.caption(files[0], beams=2, max_tokens=9).token_ids
+    assert metric(client, "frames_total", status="ok") >= 3 <= metric(client, "request_seconds_count")
+
+
+def test_a_recording_gives_a_list_as_the_command_line_does(client, clip, frames, tmp_path, capsys):
+    still = write_dicom(tmp_path / "still", frames[:1])
+    assert main(["caption", str(clip), str(still), "--every", "2", "--json", "--threads", "1", "--device", "cpu"]) == 0
+    *listed, one = [untimed(json.loads(s)) | {"source": None, "input": 0} for s in capsys.readouterr().out.splitlines()]
+    assert [*map(untimed, client.post("/v1/caption?every=2", content=clip.read_bytes()).json())] == listed
+    assert len(listed) == 3 and untimed(client.post("/v1/caption", content=still.read_bytes()).json()) == one
+
+
+def test_streams_give_tokens_then_records_and_end_with_any_error(client, files, records, clip):
+    def events(content):
+        return [json.loads(line) for line in client.post("/v1/caption?stream=true", content=content).iter_lines()]
+
+    *tokens, last = events(files[0])
+    assert untimed(last["record"]) == records[0] and "".join(e["token"]["text"] for e in tokens).strip()[:3] == "MES"
+    whole = clip.read_bytes()
+    assert [event["record"]["frame"] for event in events(whole)] == [0, 1, 2, 3, 4]
+    assert "cut short" in events(whole[: len(whole) // 4])[-1]["error"]
+
+
+def test_findings_a_mask_and_a_scale_reach_the_engine(client, engine, files, monkeypatch):
+    seen, result = [], engine.caption(files[0])
+    monkeypatch.setattr(engine, "caption", lambda _, **options: seen.append(options) or result)
+    form = {"files": {"file": files[0], "mask": files[1]}, "data": {"findings": "bleeding=yes, mes=2"}}
+    assert client.post("/v1/caption?mm_per_pixel=0.02", **form).is_success
+    inputs = [
+        tensor(name, [base64.b64encode(file).decode()]) for name, file in zip(("file", "mask"), files, strict=False)
+    ]
+    parameters = {"findings": "bleeding=yes,mes=2", "mm_per_pixel": 0.02}
+    assert client.post(INFER, json={"inputs": inputs, "parameters": parameters}).is_success
+    expected = ({"bleeding": "yes", "mes": "2"}, files[1], 0.02)
+    assert [(options["findings"], options["mask"], options["mm_per_pixel"]) for options in seen] == [expected] * 2
+
+
+def test_bad_uploads_get_a_status_and_a_sentence(client, files, clip, tmp_path):
+    (path := tmp_path / "a.jpg").write_bytes(files[0])
+    pages = [Image.fromarray(shade) for shade in shades(6)]
+    form = {"content-type": "multipart/form-data; boundary=b"}
+    part = b'--b\r\nContent-Disposition: form-data; name="file"; filename="a"\r\n\r\n' + files[0]
+    bodies = [
+        (b"", "415 The upload is empty."),
+        (str(path).encode(), "415 The upload is not a JPEG"),
+        (files[0][:2000], "422 The image cannot be read: it is truncated"),
+        (files[0][:20], "422 The image"),
+        (write_dicom(tmp_path / "d", shades(1)).read_bytes()[:-100], "422 The image cannot be used"),
+        (clip.read_bytes()[: clip.stat().st_size // 4], "422 The image cannot be used: it is cut short"),
+        (bytes(4_000_001), "413 An upload holds up to 4,000,000 bytes"),
+        (iter([bytes(1_000_000)] * 5), "413 An upload holds up to"),
+        (encoded(np.zeros((5000, 5000), bool)), "413 A frame has up to 16,777,216 pixels"),
+        (encoded(shades(1)[0], "TIFF", save_all=True, append_images=pages), "413 An upload has up to 5 frames"),
+        (write_video(tmp_path / "v.mkv", shades(6)).read_bytes(), "413 An upload has up to 5 frames"),
+    ]
+    cases = [({"content": body}, sentence) for body, sentence in bodies] + [
+        ({"content": part, "headers": form}, "400 The form is truncated."),
+        ({"content": b"junk", "headers": form}, "400 The form cannot be read"),
+        ({"content": files[0], "headers": {"content-encoding": "gzip"}}, "415 Send the upload as it is"),
+        ({"files": {"image": files[0]}}, "422 A form holds one file named `file`"),
+        ({"files": {"file": files[0]}, "data": {"mask": str(path)}}, "422 A form holds one file"),
+        ({"files": {"file": files[0], "mask": files[0]}}, "422 lux-mini takes no mask"),
+        ({"files": {"file": clip.read_bytes(), "mask": files[0]}}, "422 A mask goes with one frame"),
+        ({"content": files[0], "params": {"beams": 99, "stream": True}}, "422 beams must be from 1 to 16"),
+        ({"content": files[0], "params": {"path": str(path)}}, "422 `path` cannot be used: there is no such option."),
+        ({"content": files[0], "params": {"every": "x"}}, "422 `x` is neither frames"),
+        ({"content": files[0], "params": {"findings": "a=1,a=2"}}, "422 Give each finding once."),
+    ]
+    for options, sentence in cases:
+        assert refused(client.post("/v1/caption", **options)).startswith(sentence)
+    eventually(lambda: metric(client, "requests_held") == 0)
+
+
+def test_a_full_queue_refuses_the_excess_and_batches_the_rest(client, engine, files, records):
+    with braked(engine) as brake, ThreadPoolExecutor(4) as pool:
+        futures = [pool.submit(client.post, "/v1/caption", content=file) for file in files]
+        scheduler = engine.pipeline.scheduler
+        eventually(
+            lambda: (
+                brake.reached.is_set() and sum(not t.done for t in [*scheduler._waiting]) + len(scheduler._started) == 4
+            )
+        )
+        for response in (client.post("/v1/caption", content=files[0]) for _ in range(12)):
+            assert refused(response).startswith("503") and response.headers["retry-after"]
+        assert client.get("/v2/health/ready").is_success
+        brake.released.set()
+        assert [untimed(future.result().json()) for future in futures] == records
+    assert max(brake.shared) == 4
+
+
+def test_a_client_that_hangs_up_frees_its_slot_and_its_frame(client, engine, files, clip, records):
+    before = metric(client, "frames_total")
+    with braked(engine) as brake:
+        connections = [begin(client, files[0]), begin(client, files[0], missing=10)]
+        connections += [begin(client, clip.read_bytes()), begin(client, files[0], query="?stream=true")]
+        eventually(lambda: brake.reached.is_set() and metric(client, "requests_held") == 4)
+        for connection in connections:
+            connection.close()
+        eventually(lambda: metric(client, "requests_held") == 0)
+    assert untimed(client.post("/v1/caption", content=files[1]).json()) == records[1]
+    assert metric(client, "requests_total", code="499") == 4 and metric(client, "frames_total") == before + 1
+
+
+def test_a_stall_a_deadline_and_a_failure_end_a_request(engine, files, monkeypatch, capfd):
+    with running(engine, stall_seconds=0.05) as client:
+        with begin(client, files[0], missing=10) as connection:
+            assert connection.recv(12) == b"HTTP/1.1 408"
+        for error, sentence in ((KeyError("Secretname"), "500 The server failed."), (ModelError("No."), "500 No.")):
+            with monkeypatch.context() as patch:
+                patch.setattr(engine, "caption", lambda *_, error=error, **__: (_ for _ in ()).throw(error))
+                assert refused(client.post("/v1/caption", content=files[0])) == sentence
+    with braked(engine), running(engine, seconds=0.05) as client:
+        assert refused(client.post("/v1/caption", content=files[0])).startswith("504")
+    assert "Secretname" not in capfd.readouterr().err
+
+
+def test_other_origins_and_rebound_names_are_refused(client):
+    own = str(client.base_url).rstrip("/")
+    for headers in ({"origin": own}, {"host": "localhost:1"}, {"host": "[::1]:80"}, {"host": "Scope.example"}):
+        assert client.get("/v2", headers=headers).is_success
+    for headers in (
+        *({"origin": origin} for origin in ("http://other.example", "null", "http://127.0.0.1:1")),
+        *({"host": host, "origin": f"http://{host}"} for host in ("other.example", "127.0.0.1.other.example")),
+        {"sec-fetch-site": "cross-site"},
+    ):
+        assert {client.request(*to, headers=headers).status_code for to in (("GET", "/"), ("POST", INFER))} == {403}
+    assert client.get("/", headers={"sec-fetch-site": "cross-site", "sec-fetch-dest": "document"}).is_success
+
+
+def test_a_token_guards_all_but_the_page_and_health_and_is_needed_off_loopback(engine, monkeypatch, capsys):
+    with running(engine, TOKEN) as client:
+        for path, without in (("/", 200), ("/v2/health/live", 200), ("/metrics", 401), ("/openapi.json", 401)):
+            statuses = [client.get(path, headers={"authorization": f"Bearer {t}"}).status_code for t in ("x", TOKEN)]
+            assert statuses == [without, 200]
+        assert client.post("/v1/caption").status_code == 401
+    monkeypatch.setattr(socket, "create_server", lambda *_, **__: pytest.fail("it listened"))
+    monkeypatch.setattr("logging.disable", lambda _: None)
+    for token, sentence in (("", "Other machines can reach 0.0.0.0"), ("short", "at least 16")):
+        monkeypatch.setenv("LESIONCAP_TOKEN", token)
+        assert main(["serve", "--host", "0.0.0.0"]) == 1 and sentence in capsys.readouterr().err
+
+
+def test_shutdown_drains_and_the_log_holds_one_line(files, records):
+    with (
+        served("--threads", 1, "--device", "cpu") as server,
+        httpx.Client(base_url=server.url, trust_env=False) as client,
+    ):
+        assert client.post("/v1/caption?Secretname", files={"file": ("Secretname", b"x")}).status_code == 422
+        connections = [begin(client, file, missing=1) for file in files]
+        eventually(lambda: metric(client, "requests_held") == 4)
+        server.process.send_signal(signal.SIGTERM)
+
+        def closed():
+            with socket.socket() as probe:
+                return probe.connect_ex(("127.0.0.1", server.port))
+
+        eventually(closed)
+        for connection, file, record in zip(connections, files, records, strict=True):
+            with connection, connection.makefile("rb") as answer:
+                connection.sendall(file[-1:])
+                assert untimed(json.loads(answer.read().partition(b"\r\n\r\n")[2])) == record
+        assert server.process.wait(60) == 0 and not server.process.stdout.read()
+
+
+def tensor(name, data, datatype="BYTES", shape=(1,)):
+    return {"name": name, "datatype": datatype, "shape": shape, "data": data}
+
+
+def test_tritonclient_gets_a_caption_from_the_documented_example(client, engine, files, frames, records, tmp_path):
+    (tmp_path / "frame.jpg").write_bytes(files[0])
+    np.save(tmp_path / "pixels.npy", frames[1])
+    page = (Path(__file__).parents[2] / "docs/server.md").read_text(encoding="utf-8")
+    example = page.partition("```python\n")[2].partition("```")[0].replace("8000", str(client.base_url.port))
+    more = """
+assert client.is_server_live() and client.is_server_ready() and client.is_model_ready("lux-mini", "1")
+assert not client.is_model_ready("other") and client.get_server_metadata()["name"] == "lesioncap"
+assert client.get_model_metadata("lux-mini")["inputs"][1]["name"] == "pixels"
+pixels = np.load("pixels.npy")
+for binary in (True, False):
+    given = triton.InferInput("pixels", list(pixels.shape), "UINT8").set_data_from_numpy(pixels, binary)
+    answer = client.infer("lux-mini", [given], "1", [triton.InferRequestedOutput("record", binary)], request_id="7")
+    assert answer.get_response()["id"] == "7" and answer.as_numpy("caption") is None
+    print(__import__("json").loads(answer.as_numpy("record")[0])["caption"])
+"""
+    done = subprocess.run([sys.executable, "-c", example + more], cwd=tmp_path, capture_output=True, text=True)
+    assert done.stdout.splitlines() == [records[0]["caption"], *[engine.caption(frames[1]).caption] * 2], done.stderr
+
+
+def test_inference_in_json_and_its_refusals(client, clip):
+    good = tensor("file", [base64.b64encode(clip.read_bytes()).decode()])
+    outputs = client.post(INFER, json={"inputs": [good], "parameters": {"every": "4"}}).json()["outputs"]
+    assert [output["shape"] for output in outputs] == [[2]] * 4 and outputs[1]["data"] == ["ok", "ok"]
+    for inputs, sentence in (
+        ([], "422 Give either"),
+        ([good, good], "422 Give either"),
+        ([tensor("file", ["frame.jpg"])], "400 This is not an inference request"),
+        ([tensor("pixels", [1, 2], "UINT8", [1, 1, 3])], "422 The data of `pixels` is truncated"),
+        ([tensor("pixels", [1, 2, 256], "UINT8", [1, 1, 3])], "400 This is not an inference request"),
+        ([tensor("file", [1], "UINT8")], "422 `file` is BYTES of shape [1]."),
+        ([tensor("file", []) | {"parameters": {"binary_data_size": 9}}], "422 The data of `file` is truncated"),
+    ):
+        assert refused(client.post(INFER, json={"inputs": inputs})).startswith(sentence)
+    assert refused(client.post(INFER, json={"inputs": [good], "parameters": {"url": "x"}})).startswith("422 `url`")
+    assert refused(client.post("/v2/models/other/infer")) == "404 The only model here is lux-mini."
+
+
+def test_schemathesis_finds_no_server_error(client, tmp_path):
+    command = [sys.executable, "-c", "from schemathesis.cli import schemathesis; schemathesis()", "run"]
+    checks = "not_a_server_error,response_schema_conformance,content_type_conformance"
+    options = ["--checks", checks, "--max-examples", "15", "--seed", "0", "--phases", "examples,coverage,fuzzing"]
+    before = metric(client, "requests_total")
+    done = subprocess.run([*command, f"{client.base_url}/openapi.json", *options], cwd=tmp_path, capture_output=True)
+    assert done.returncode == 0, done.stdout.decode()
+    assert metric(client, "requests_total") > before + 100 and not metric(client, "requests_total", code="500")
+
+
+def test_the_page_reports_on_a_frame_and_a_dropped_clip(browser, engine, files, records, clip):
+    page, faults, asked = browser.new_page(), [], []
+    page.set_default_timeout(60_000)
+    page.on("pageerror", faults.append)
+    page.on("console", lambda message: "status of 4" in message.text or faults.append(message.text))
+    page.on("request", lambda request: asked.append(request.url))
+    with running(engine, TOKEN) as client:
+        page.goto(str(client.base_url))
+        page.set_input_files("#file", {"name": "<b>a.jpg", "mimeType": "image/jpeg", "buffer": files[0]})
+        assert page.inner_text("#status.failed") == "Enter the server's token." and page.is_hidden("#findings")
+        page.fill("#token", TOKEN)
+        page.press("#token", "Tab")
+        assert page.inner_text(".caption") == records[0]["caption"] and page.inner_text("h2") == "<b>a.jpg"
+        page.locator(".caption [data-region]").first.hover()
+        assert page.locator(".picture path.lit").count() == 1
+        drop = """([name, data]) => {
+            const dataTransfer = new DataTransfer();
+            dataTransfer.items.add(new File([Uint8Array.from(atob(data), (c) => c.charCodeAt(0))], name));
+            document.dispatchEvent(new DragEvent("drop", { dataTransfer }));
+        }"""
+        page.evaluate(drop, [clip.name, base64.b64encode(clip.read_bytes()).decode()])
+        expect(page.locator(".card image")).to_have_count(5, timeout=60_000)
+        assert page.locator(".plot").count() == 1
+        page.evaluate(drop, ["notes.txt", "eA=="])
+        assert page.inner_text("#status.failed").startswith("The upload is not a JPEG")
+        page.close()
+    assert not faults and all(url.startswith(str(client.base_url)) and "Secretname" not in url for url in asked)
