@@ -24,7 +24,11 @@ from .text import as_text, setup_of, sign_off, tell
 from .work import Options, work
 
 _OTHER_FAMILIES = ("dual-base", "plaquecap-base")
-_DEMO_FINDINGS = ({}, {"erythema": "moderate", "bleeding": "no"}, {"ulceration": "yes", "bleeding": "yes"})
+_DEMO_FINDINGS: tuple[dict[str, str], ...] = (
+    {},
+    {"erythema": "moderate", "bleeding": "no"},
+    {"ulceration": "yes", "bleeding": "yes"},
+)
 
 
 def caption(args: Namespace) -> int:

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import signal
 import uuid
 from argparse import Namespace
 from collections import deque
@@ -24,7 +25,7 @@ BATCH = 64  # frames a task: enough to fill the engine's rows, and little to los
 _VIDEO_PARTS = 8  # at most, since each part is decoded from the video's start
 _AHEAD = 3  # tasks for each worker thread; results wait on the workers until it is their turn
 _LOOPBACK = "127.0.0.1"
-_NO_PAGES = {"distributed.scheduler.http.routes": [], "distributed.worker.http.routes": []}
+_NO_PAGES: dict[str, list[str]] = {"distributed.scheduler.http.routes": [], "distributed.worker.http.routes": []}
 
 
 @contextmanager
@@ -42,7 +43,14 @@ def connect(args: Namespace, captioner: Captioner, options: Options) -> Iterator
             client = stack.enter_context(Client(address, set_as_default=False))
         except (OSError, ValueError):
             raise LesioncapError(f"No Dask scheduler answers at {args.cluster}; give it as tcp://HOST:PORT.") from None
+        if args.workers:
+            client.run(_ignore_interrupts)
         yield Cluster(client, model, options)
+
+
+def _ignore_interrupts() -> None:
+    """Ctrl-C reaches every process of a terminal. The command closes its workers, which would each print a trace."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
 
 
 def _local(workers: int) -> LocalCluster:
