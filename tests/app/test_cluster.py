@@ -123,6 +123,20 @@ def test_a_worker_with_another_model_or_other_files_is_an_error(dask, archive):
         errand.Errand(model, [Unit(0, Input(Path("/dev/null"), Contents(None)))], Options())
 
 
+def test_listed_findings_and_a_mask_reach_the_workers(dask, tiny_dual, tiny_plaque, ivus_data, archive, frames, capsys):
+    Path("listed").mkdir()
+    Path("listed/a.jpg").write_bytes(encoded(frames[0], "JPEG"))
+    Path("listed/labels.csv").write_text("file,mes,bleeding\na.jpg,2,yes\n")
+    Path("ivus").symlink_to(ivus_data)
+    masked = ["ivus/00000.png", "--mask", "ivus/00000-mask.png"]
+    for bundle, arguments, field in ((tiny_dual, ["listed"], "findings"), (tiny_plaque, masked, "vessel")):
+        command = ["caption", *arguments, "--model", str(bundle.folder), "--json", "--threads", "1", "--device", "cpu"]
+        capsys.readouterr()
+        assert main(command) == main([*command, "--cluster", dask[0]]) == 0
+        here, there = (untimed(json.loads(line)) for line in capsys.readouterr().out.splitlines())
+        assert here == there and here[field]
+
+
 def test_a_bad_address_is_a_sentence_and_writes_nothing(archive, capsys):
     assert main([*COMMAND, "--cluster", "nonsense://127.0.0.1:0"]) == 1
     assert "No Dask scheduler answers" in capsys.readouterr().err and not (archive / "out").exists()

@@ -153,7 +153,8 @@ def test_options_reach_the_frames_and_bad_ones_write_nothing(tmp_path, frames, m
     monkeypatch.setattr(mini, "caption_many", lambda given, drafts, **_: seen.extend((f, drafts) for f in given) or [])
     assert caption(one, "--mm-per-pixel", "0.02", "--mask", two, "--finding", "ulcer = yes", "--no-drafts") == 0
     ((frame, drafts),) = seen
-    assert (frame.scales, frame.mask, frame.findings, drafts) == ((Scale((0.02, 0.02)),), two, {"ulcer": "yes"}, False)
+    assert (frame.scales, frame.mask, drafts) == ((Scale((0.02, 0.02)),), two, False)
+    assert frame.findings == {"ulceration": "yes"}
 
 
 def test_a_long_run_keeps_a_few_numbers_a_frame_and_its_report_stays_small(tmp_path):

@@ -114,18 +114,25 @@ def test_streams_give_tokens_then_records_and_end_with_any_error(client, files, 
     assert "cut short" in events(whole[: len(whole) // 4])[-1]["error"]
 
 
-def test_findings_a_mask_and_a_scale_reach_the_engine(client, engine, files, monkeypatch):
-    seen, result = [], engine.caption(files[0])
-    monkeypatch.setattr(engine, "caption", lambda _, **options: seen.append(options) or result)
-    form = {"files": {"file": files[0], "mask": files[1]}, "data": {"findings": "bleeding=yes, mes=2"}}
-    assert client.post("/v1/caption?mm_per_pixel=0.02", **form).is_success
-    inputs = [
-        tensor(name, [base64.b64encode(file).decode()]) for name, file in zip(("file", "mask"), files, strict=False)
-    ]
-    parameters = {"findings": "bleeding=yes,mes=2", "mm_per_pixel": 0.02}
-    assert client.post(INFER, json={"inputs": inputs, "parameters": parameters}).is_success
-    expected = ({"bleeding": "yes", "mes": "2"}, files[1], 0.02)
-    assert [(options["findings"], options["mask"], options["mm_per_pixel"]) for options in seen] == [expected] * 2
+@pytest.mark.parametrize("family", ["tiny_dual", "tiny_plaque"])
+def test_findings_a_mask_and_a_scale_reach_the_other_families(family, request, files, ivus_data):
+    parts, findings, options = {"file": files[0]}, "bleeding=yes, mes=2", {"findings": {"bleeding": "yes", "mes": "2"}}
+    if family == "tiny_plaque":
+        parts = {"file": (ivus_data / "00000.png").read_bytes(), "mask": (ivus_data / "00000-mask.png").read_bytes()}
+        findings, options = "", {"mask": parts["mask"]}
+    form = {"files": parts, "data": {"findings": findings}}
+    inputs = [tensor(name, [base64.b64encode(file).decode()]) for name, file in parts.items()]
+    with Captioner.load(request.getfixturevalue(family).folder, "cpu", 1) as engine, running(engine) as client:
+        expected = untimed(engine.caption(parts["file"], mm_per_pixel=0.02, **options).to_dict()) | {"input": 0}
+        assert expected["findings"] or (expected["vessel"]["lumen_area_mm2"] and expected["regions"])
+        assert untimed(client.post("/v1/caption?mm_per_pixel=0.02", **form).json()) == expected
+        *tokens, last = client.post("/v1/caption?mm_per_pixel=0.02&stream=true", **form).iter_lines()
+        assert tokens and untimed(json.loads(last)["record"]) == expected
+        report = client.post("/v1/report?mm_per_pixel=0.02", **form).json()
+        assert report["series"][0]["cards"][0]["record"]["caption"] == expected["caption"]
+        inference = {"inputs": inputs, "parameters": {"findings": findings, "mm_per_pixel": 0.02}}
+        outputs = client.post(f"/v2/models/{engine.bundle.manifest.name}/infer", json=inference).json()["outputs"]
+        assert untimed(json.loads(outputs[-1]["data"][0])) == expected
 
 
 def test_bad_uploads_get_a_status_and_a_sentence(client, files, clip, tmp_path):
