@@ -150,6 +150,7 @@ def _parser() -> ArgumentParser:
     sub.add_argument("model", metavar="BUNDLE", help="an fp32 bundle, or a reference model")
     sub.add_argument("--frames", type=values.positive, default=400, help="the most frames to use (default: 400)")
     sub.add_argument("--gate-margin", type=float, default=2.1, help="higher passes stranger frames (default: 2.1)")
+    sub.add_argument("--no-int4", dest="int4", action="store_false", help="keep 8-bit weights in the decode step")
     sub.add_argument("--keep-float", action="store_true", help="write an fp32 bundle with the gate and the ranges")
     data(sub, "train")
     output(sub, "bundle")

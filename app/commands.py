@@ -64,6 +64,7 @@ def calibrate(args: Namespace) -> int:
         frames=args.frames,
         gate_margin=args.gate_margin,
         keep_float=args.keep_float,
+        narrow=args.int4,
         overwrite=args.overwrite,
     )
     print(f"Wrote {args.out} ({'fp32' if args.keep_float else 'int8'}).")
@@ -153,7 +154,11 @@ def _samples(data: Path, split: str | None, default: str) -> list[Sample]:
 
 def _plan_summary(plan: Plan) -> dict[str, Any]:
     shares = {name: x for name, x in msgspec.to_builtins(plan.agreement or {}).items() if x is not None}
-    return {"int8_agreement": shares, "int8_parts_in_float": plan.float_parts}
+    return {
+        "int8_agreement": shares,
+        "int8_parts_in_float": plan.float_parts,
+        "int8_step_weight_bits": 4 if plan.narrow_step else 8,
+    }
 
 
 def show(fields: dict[str, Any], indent: str = "") -> None:

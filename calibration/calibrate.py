@@ -21,6 +21,7 @@ from .quantize import open_pipeline, parts, record_golden, write_int8
 from .ranges import measure_plan
 
 MIN_GRADE_AGREEMENT, MIN_DICE, MIN_TOKEN_AGREEMENT = 0.97, 0.98, 0.99
+MIN_NARROW_AGREEMENT = 0.998  # 4 bits are a gain in speed alone, so they must cost next to nothing
 MIN_FRAMES = 20
 _RANGE_FRAMES, _CHECK_FRAMES, _PROBE_FRAMES = 48, 150, 10
 Measure = Callable[[Pipeline, int | None], Match]
@@ -36,12 +37,13 @@ def calibrate(
     frames: int,
     gate_margin: float,
     keep_float: bool = False,
+    narrow: bool = True,
     overwrite: bool = False,
 ) -> Plan:
     """Writes an int8 bundle, or with `keep_float` the float one with its gate and plan.
 
     `vary` makes a frame look like another scope's. `synthetic` frames are added to those that the gate
-    must pass, so that the demo runs.
+    must pass, so that the demo runs. `narrow` permits 4-bit weights in the decode step.
     """
     if source.manifest.precision != "fp32":
         raise ModelError(f"{source.folder} is {source.manifest.precision}; calibrate the model's fp32 bundle.")
@@ -59,7 +61,7 @@ def calibrate(
         plan = measure_plan(source, views[:split])
         reference = Reference(pipeline, views[split:])
         del pipeline
-        plan = _settle(source, plan, reference)
+        plan = _settle(source, plan, reference, narrow)
 
         if keep_float:
             source.copy_files(folder)
@@ -90,12 +92,18 @@ def _usable(pipeline: Pipeline, samples: Sequence[Sample], limit: int) -> list[S
     return usable
 
 
-def _settle(source: Bundle, plan: Plan, reference: Reference) -> Plan:
+def _settle(source: Bundle, plan: Plan, reference: Reference, narrow: bool) -> Plan:
     stages, masks = tuple(source.manifest.stages), source.manifest.family == "plaquecap"
     test = (reference.masks, MIN_DICE, "masks") if masks else (reference.grades, MIN_GRADE_AGREEMENT, "grades")
     plan, first = _hold(source, plan, stages[:1], *test)
     decoders = tuple(name for name in stages if name.endswith(("memory", "step", "pick")))
-    plan, tokens = _hold(source, plan, decoders, reference.tokens, MIN_TOKEN_AGREEMENT, "next tokens")
+    tokens = None
+    if narrow:
+        with _trial(source, narrowed := msgspec.structs.replace(plan, narrow_step=True), decoders) as tested:
+            if (match := reference.tokens(tested)).share >= MIN_NARROW_AGREEMENT:
+                plan, tokens = narrowed, match
+    if tokens is None:
+        plan, tokens = _hold(source, plan, decoders, reference.tokens, MIN_TOKEN_AGREEMENT, "next tokens")
     plan = msgspec.structs.replace(plan, logit_offsets=first.offsets)
     with _trial(source, plan, stages) as tested:
         share, next_token, caption = (round(x, 4) for x in (first.share, tokens.share, reference.captions(tested)))

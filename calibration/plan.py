@@ -24,6 +24,7 @@ class Plan(Settings, frozen=True):
     float_parts: tuple[str, ...] = ()  # left unquantized
     logit_offsets: tuple[float, ...] = ()  # cancel the mean shift that the CPU form gives the grades
     agreement: Agreement | None = None
+    narrow_step: bool = False  # the decode step's weights take 4 bits
 
     @classmethod
     def read(cls, path: Path) -> "Plan":

@@ -12,6 +12,7 @@ from .plan import Plan
 _PART = re.compile(r"\w+\.fusion|(?:refiner\.)?(?:decoder|reader)(?:\.layers\.\d+)?|sam\.layers\.\d+")
 _MANY_ROWS = re.compile(r"sam\.|.*\.visual_kv/")
 _BLOCKS = (128, 64, 32, 16)
+_CLIPS = (1.0, 0.9, 0.8)  # shares of a block's peak that 4 bits may stop at
 _MIN_OUTPUTS = 16  # the gates and the grade head stay float
 _UNIT = (np.array(1 / 127, np.float32), np.array(128, np.uint8))
 
@@ -21,7 +22,8 @@ def product_part(node: ir.Node) -> str | None:
     return match[0] if match and node.op_type == "MatMul" else None
 
 
-def quantize_products(graph: ir.Graph, plan: Plan) -> None:
+def quantize_products(graph: ir.Graph, plan: Plan, narrow: bool) -> None:
+    """With `narrow`, weights take 4 bits."""
     row_codes: dict[ir.Value, tuple[ir.Value, ir.Value]] = {}
     for node in list(graph):
         name, part, source = f"{node.name}:int8", product_part(node), next(iter(node.inputs), None)
@@ -32,20 +34,35 @@ def quantize_products(graph: ir.Graph, plan: Plan) -> None:
                     row_codes[source] = _row_codes(graph, source)
                 replace(node.outputs[0], _many_rows(graph, name, *row_codes[source], weight.astype(np.float32)))
             elif block := next((size for size in _BLOCKS if len(weight) % size == 0), None):
-                replace(node.outputs[0], _few_rows(graph, name, source, weight.astype(np.float32), block))
+                bits = 4 if narrow else 8
+                replace(node.outputs[0], _few_rows(graph, name, source, weight.astype(np.float32), block, bits))
         elif node.op_type == "Gather" and "decoder.embedding/" in name:  # half the bytes, and as good
             rows = add_node(graph, "Gather", name, np.asarray(constant(source), np.float16), node.inputs[1])
             replace(node.outputs[0], add_node(graph, "Cast", f"{name}:float", rows, to=ir.DataType.FLOAT))
 
 
-def _few_rows(graph: ir.Graph, name: str, source: ir.Value, weight: np.ndarray, block: int) -> ir.Value:
+def _few_rows(graph: ir.Graph, name: str, source: ir.Value, weight: np.ndarray, block: int, bits: int) -> ir.Value:
     """Scales for each block of weights and activations, which T5's outlying features need."""
     inputs, outputs = weight.shape
-    blocks = weight.T.reshape(outputs, -1, block)
-    scales = np.abs(blocks).max(2).clip(1e-12) / 127
-    codes = ((blocks / scales[..., None]).round() + 128).astype(np.uint8)
-    sizes = {"K": inputs, "N": outputs, "bits": 8, "block_size": block, "accuracy_level": 4}
+    blocks = np.ascontiguousarray(weight.T).reshape(outputs, -1, block)
+    scales = _narrow_scales(blocks) if bits == 4 else np.abs(blocks).max(2).clip(1e-12) / 127
+    codes = ((blocks / scales[..., None]).round() + 2 ** (bits - 1)).clip(0, 2**bits - 1).astype(np.uint8)
+    if bits == 4:
+        codes = codes[..., ::2] | codes[..., 1::2] << 4
+    sizes = {"K": inputs, "N": outputs, "bits": bits, "block_size": block, "accuracy_level": 4}
     return add_node(graph, f"{CONTRIB}.MatMulNBits", name, source, codes, scales, before=None, **sizes)
+
+
+def _narrow_scales(blocks: np.ndarray) -> np.ndarray:
+    """Codes run from -8 to 7, so a scale's sign puts its block's peak at -8. Clipping the peak may lose less."""
+    low, high = blocks.min(2), blocks.max(2)
+    peak = np.where(high > -low, high.clip(1e-12), low.clip(None, -1e-12))
+    errors = []
+    for clip in _CLIPS:
+        exact = blocks * (-8 / clip / peak)[..., None]
+        exact -= exact.round().clip(-8, 7)
+        errors.append(np.einsum("obi,obi->ob", exact, exact) * clip**2)
+    return peak * np.array(_CLIPS, np.float32)[np.argmin(errors, 0)] / -8
 
 
 def _row_codes(graph: ir.Graph, source: ir.Value) -> tuple[ir.Value, ir.Value]:

@@ -34,7 +34,7 @@ def write_int8(source: Bundle, plan: Plan, folder: Path) -> Bundle:
             quantize_backbone(model.graph, plan)
         elif stage.in_place:
             skip_unused_slots(model.graph)
-        quantize_products(model.graph, plan)
+        quantize_products(model.graph, plan, plan.narrow_step and name == "step")
         save(model, folder / stage.file)
     plan.write(folder / CALIBRATION)
     return seal(folder, msgspec.structs.replace(source.manifest, precision="int8"))
