@@ -79,7 +79,7 @@ def _listed_findings(paths: list[Path]) -> dict[str, dict[str, str]]:
     """The findings and grades in the `labels.csv` of each folder that was named, by file."""
     samples = (sample for path in paths if path.is_dir() and find_table(path) for sample in read_samples(path))
     return {
-        str(s.file.resolve()): dict(s.findings) | ({"mes": f"{s.mes[0]}-{s.mes[-1]}"} if s.mes else {}) for s in samples
+        str(s.file.resolve()): s.supplied() | ({"mes": f"{s.mes[0]}-{s.mes[-1]}"} if s.mes else {}) for s in samples
     }
 
 

@@ -68,7 +68,7 @@ def gpu_check(budget: float) -> Report:
 
 def random_bundle(config: Config, folder: Path) -> tuple[Network, Bundle]:
     torch.manual_seed(0)
-    tokenizer = make_tokenizer(DecoderConfig(pretrained=None), all_templates(LuxConfig().labels, True) * 5)
+    tokenizer = make_tokenizer(DecoderConfig(None, vocabulary=config.decoder.vocabulary), all_templates(LuxConfig().labels, True) * 5)
     model, family = build_network(config, tokenizer).finalize(), str(config.__struct_config__.tag)
     header = Header(f"{family}-random", config)
     return model, export_bundle(model, header, folder, [synthetic_frame(family, 0, 3).pixels], fp16=True)

@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 from tqdm import tqdm
 
-from ..engine.bundle import CALIBRATION, GATE, Bundle, new_bundle, seal
+from ..engine.bundle import CALIBRATION, GATE, WEIGHTS, Bundle, new_bundle, seal
 from ..engine.errors import InputError, ModelError
 from ..engine.frames import Frame, read_frame
 from ..engine.pipeline import Pipeline
@@ -24,6 +24,7 @@ MIN_GRADE_AGREEMENT, MIN_DICE, MIN_TOKEN_AGREEMENT = 0.97, 0.98, 0.99
 MIN_NARROW_AGREEMENT = 0.998  # 4 bits are a gain in speed alone, so they must cost next to nothing
 MIN_FRAMES = 20
 _RANGE_FRAMES, _CHECK_FRAMES, _PROBE_FRAMES = 48, 150, 10
+_LARGE = 100e6  # bytes of float weights. A smaller model's step stays in the caches, and gains nothing from 4 bits
 Measure = Callable[[Pipeline, int | None], Match]
 
 
@@ -61,7 +62,7 @@ def calibrate(
         plan = measure_plan(source, views[:split])
         reference = Reference(pipeline, views[split:])
         del pipeline
-        plan = _settle(source, plan, reference, narrow)
+        plan = _settle(source, plan, reference, narrow and source.path(WEIGHTS).stat().st_size > _LARGE)
 
         if keep_float:
             source.copy_files(folder)

@@ -30,7 +30,7 @@ class Sample:
     mask: Path | None = None
     group: str | None = None
     split: str | None = None
-    findings: tuple[tuple[str, str], ...] = ()  # supplied to a dual-branch model
+    findings: tuple[tuple[str, str], ...] = ()  # as typed, since only a dual-branch model need understand them
     mm_per_pixel: float | None = None
 
     @property
@@ -38,10 +38,16 @@ class Sample:
         """An IVUS frame's captions, from its largest plaque down."""
         return [text.strip() for text in self.caption.split("|")] if self.caption else []
 
+    def supplied(self) -> dict[str, str]:
+        try:
+            return check_findings(dict(self.findings))
+        except InputError as error:
+            raise InputError(f"In the labels of {self.file}, {error}") from None
+
     def frame(self, takes: Sequence[str]) -> Frame:
         """With the findings, for a model that takes them. Its mask is the answer, so it is not supplied."""
         scales = (Scale((self.mm_per_pixel,) * 2),) if self.mm_per_pixel else ()
-        findings = dict(self.findings) if "findings" in takes else None
+        findings = self.supplied() if "findings" in takes else None
         return Frame(read_frame(self.file), str(self.file), scales=scales, findings=findings)
 
     def target(self, labels: Sequence[str]) -> np.ndarray:
@@ -123,10 +129,7 @@ def _from_table(table: Path) -> list[Sample]:
         file = _existing(table.parent, row["file"], where)
         mask = _existing(table.parent, row["mask"], where) if row.get("mask") else None
         caption = " ".join(row.get("caption", "").split()) or None
-        try:
-            findings = tuple(check_findings({name: row.get(name) for name in VALUES}).items())
-        except InputError as error:
-            raise InputError(f"{where}: {error}") from None
+        findings = tuple((name, row[name]) for name in VALUES if row.get(name))
         group, scale = _keyword(row.get("group", "")) or None, _scale(row.get("mm per pixel", ""), where)
         sample = Sample(file, grade, caption, mask, group, _split(row.get("split", "")), findings, scale)
         if samples.setdefault(file, sample) != sample:

@@ -10,7 +10,7 @@ from .preprocess import Box, resize
 
 _SHORT_SIDE, _CELL = 448, 8  # of the picture in which the catheter is sought, and of its cells
 _MAX_CELLS = 200  # along the long side
-_FLAT = 8.0  # a cell's mean squared gradient, below which it has no texture
+_FLAT = 4.0  # a cell's mean squared gradient, below which it has no texture
 _FILLS = 0.8  # a disc that reaches this share of the way to a square frame's edge is taken to fill it
 
 
@@ -45,6 +45,7 @@ def find_disc(grey: np.ndarray) -> tuple[Box, float]:
     small = cv2.resize(
         grey, (columns * _CELL, rows * _CELL), interpolation=cv2.INTER_AREA if cell > 2 * _CELL else cv2.INTER_LINEAR
     )
+    small = cv2.GaussianBlur(small, (3, 3), 0)  # a recorder's noise is finer than speckle, and has no direction
     dx, dy = (cv2.Sobel(small, cv2.CV_32F, *order) for order in ((1, 0), (0, 1)))
     xx, yy, xy = (cv2.resize(p, (columns, rows), interpolation=cv2.INTER_AREA) for p in (dx * dx, dy * dy, dx * dy))
     cos, sin = (xx - yy) / (xx + yy + _FLAT), 2 * xy / (xx + yy + _FLAT)  # of twice the gradient's angle

@@ -56,9 +56,9 @@ def random_template(labels: Sequence[str], rng: np.random.Generator) -> str:
     return template_caption(str(rng.choice(labels)), zones) + reported(random_findings(rng))
 
 
-def plaque_caption(echo: str, shadow: bool, arc: Arc) -> str:
-    """Echo appearance, position and extent, and no tissue type. An hour is a word, since that is one token."""
-    place = re.sub(r"\d+", lambda hour: _HOURS[int(hour[0]) - 1], position(arc))
+def plaque_caption(echo: str, shadow: bool, arc: Arc, spelt: bool = True) -> str:
+    """Echo appearance, position and extent, and no tissue type. For the decoder an hour is spelt, as one token."""
+    place = re.sub(r"\d+", lambda hour: _HOURS[int(hour[0]) - 1], position(arc)) if spelt else position(arc)
     return f"Plaque with {echo} echoes and {'a' if shadow else 'no'} shadow, {place}, over {extent(arc)}."
 
 

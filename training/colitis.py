@@ -18,7 +18,7 @@ from ..engine.frames import read_frame
 from ..engine.preprocess import lab_histogram, prepare
 from ..models.backend import torch_pipeline
 from ..models.checkpoint import Header
-from ..models.config import ColitisConfig
+from ..models.config import ColitisConfig, DualConfig
 from ..models.dual import DualBranch
 from ..models.encoder import field_share
 from ..models.families import build_network
@@ -48,6 +48,8 @@ class ColitisCourse(Course):
         weights = grade_weights(self.samples, config.labels, recipe.loss.balance)
         captions = [sample.caption for sample in self.samples if sample.caption]
         self.templates = not captions
+        for sample in self.samples if isinstance(config, DualConfig) else ():
+            sample.supplied()  # a wrong finding stops the run before the slow part
         if recipe.pseudo.epochs and not captions:
             raise InputError("The pseudo-caption round needs some frames with a `caption`; set its epochs to 0.")
         theirs = earlier[0].config if earlier else None
@@ -58,7 +60,7 @@ class ColitisCourse(Course):
         if earlier and theirs == config:
             self.model, self.frozen = earlier[:2]  # type: ignore[assignment]
         else:
-            texts = captions or all_templates(config.labels, findings=hasattr(config, "refiner")) * 5
+            texts = captions or all_templates(config.labels, findings=isinstance(config, DualConfig)) * 5
             self.model = build_network(config, make_tokenizer(config.decoder, texts))  # type: ignore
             self.frozen = self.model.start_from_pretrained()
             if earlier:

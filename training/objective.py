@@ -43,7 +43,7 @@ class Objective:
         labels = [self.model.config.labels[grade] for grade in grades.tolist()]
         model, dual = self.model, isinstance(self.model, DualBranch)
         regions = model.features(batch.image, heat) if dual else model.graph(encoding.visual, heat)  # type: ignore
-        findings, texts = [dict(s.findings) for s in batch.samples], [s.caption for s in batch.samples]
+        findings, texts = [s.supplied() if dual else {} for s in batch.samples], [s.caption for s in batch.samples]
         if self.templates:  # written here, after augmenting, so that the position is true
             zones = [zone[mass > 0].tolist() for zone, mass in zip(regions.zone, regions.mass, strict=True)]
             # Findings drawn at random teach the decoder to repeat what it is told, and never to guess from the frame.

@@ -34,7 +34,7 @@ def write_simulated(target: Path, count: int, plaques: int | None, seed: int) ->
             drawn = simulate(seed + index, plaques, side=512)
             found = find_plaques(drawn.mask, drawn.mm_per_pixel, drawn.centre)
             lesions = [(drawn.lesion_of(plaque), plaque.arc) for plaque in found]
-            caption = " | ".join(plaque_caption(x.echo, x.shadow, arc) for x, arc in lesions if x)
+            caption = " | ".join(plaque_caption(x.echo, x.shadow, arc, spelt=False) for x, arc in lesions if x)
             Image.fromarray(drawn.frame[..., 0]).save(folder / f"{index:05}.png", compress_level=1)
             Image.fromarray(drawn.mask * np.uint8(127)).save(folder / f"{index:05}-mask.png", compress_level=1)
             rows.append((f"{index:05}.png", f"{index:05}-mask.png", f"{drawn.mm_per_pixel:.6f}", caption))

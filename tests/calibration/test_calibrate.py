@@ -44,7 +44,7 @@ def test_a_sensitive_part_is_found_and_kept_in_float(mini_bundle, frames):
     wide = {name: (-2000, 2000) for name in plan.ranges if name.startswith(f"{part}.layer.1.")}
     plan = Plan(plan.ranges | wide, plan.means, plan.peaks)
     reference = Reference(open_pipeline(mini_bundle), [prepare(f, mini_bundle.manifest.preprocessing) for f in frames])
-    settled = calibrate._settle(mini_bundle, plan, reference)
+    settled = calibrate._settle(mini_bundle, plan, reference, False)
     assert settled.float_parts[0] == part
     assert settled.agreement.grade == 1
 
@@ -116,3 +116,14 @@ def test_a_bottleneck_backbone_with_lopsided_channels_survives_int8(recipe_file,
 
     wanted = visual(source)
     assert 0 < np.abs(visual(quantized) - wanted).mean() < 0.04 * np.abs(wanted).mean()
+
+
+def test_four_bit_weights_are_taken_only_where_they_keep_the_tokens(mini_bundle, frames, tmp_path, monkeypatch):
+    views = [prepare(frame, mini_bundle.manifest.preprocessing) for frame in frames]
+    plan, reference = measure_plan(mini_bundle, views), Reference(open_pipeline(mini_bundle), views)
+    narrow = calibrate._settle(mini_bundle, plan, reference, True)
+    assert narrow.narrow_step and narrow.agreement.next_token == 1
+    graph = onnx.load(write_int8(mini_bundle, narrow, tmp_path).path("step.onnx")).graph
+    assert {a.i for node in graph.node for a in node.attribute if a.name == "bits"} == {4}
+    monkeypatch.setattr(calibrate, "MIN_NARROW_AGREEMENT", 1.1)
+    assert not calibrate._settle(mini_bundle, plan, reference, True).narrow_step

@@ -174,13 +174,10 @@ def test_groups_stay_within_a_split(data):
 
 
 def test_recipes_are_checked(recipe, data, tmp_path):
-    assert [read_recipe(path.stem).name for path in sorted(BUILT_IN.glob("*.toml"))] == [
-        "lux-base",
-        "lux-base",
-        "lux-mini",
-        "lux-paper",
-    ]
+    names = {read_recipe(path.stem).name for path in BUILT_IN.glob("*.toml")}
+    assert names == {"lux-mini", "lux-base", "lux-paper", "dual-base", "plaquecap-base", "plaquecap-paper"}
     for text, message in {
+        "[segment]\nepochs = 3": "no phase of this model",
         "[grade]\nepoch = 3": "unknown field `epoch`",
         "model.preprocessing.size = 300": "size 300",
     }.items():
