@@ -76,9 +76,10 @@ def _measure(args: Namespace, scratch: Path) -> dict[str, Any]:
     shape = network.stages().keys(), network.manifest_fields()["preprocessing"]
     if shape != (manifest.stages.keys(), manifest.preprocessing):
         raise InputError(f"{args.peer} is not the model that {args.model} was made from.")
-    contenders = {"engine": engine, "eager_pytorch": Captioner(engine.bundle, TorchBackend(network))}
+    # The peers run float weights, which an int8 bundle's golden cases do not describe.
+    contenders = {"engine": engine, "eager_pytorch": Captioner(engine.bundle, TorchBackend(network), verify=False)}
     if args.peers:
-        contenders["torch_compile"] = Captioner(engine.bundle, CompiledBackend(network))
+        contenders["torch_compile"] = Captioner(engine.bundle, CompiledBackend(network), verify=False)
 
     work = Work(args.image) if args.image else synthetic_work(manifest.family, scratch)
     timings = interleave({n: partial(caption_forced, c, work, args.tokens) for n, c in contenders.items()}, args.runs)

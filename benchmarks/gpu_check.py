@@ -68,7 +68,9 @@ def gpu_check(budget: float) -> Report:
 
 def random_bundle(config: Config, folder: Path) -> tuple[Network, Bundle]:
     torch.manual_seed(0)
-    tokenizer = make_tokenizer(DecoderConfig(None, vocabulary=config.decoder.vocabulary), all_templates(LuxConfig().labels, True) * 5)
+    tokenizer = make_tokenizer(
+        DecoderConfig(None, vocabulary=config.decoder.vocabulary), all_templates(LuxConfig().labels, True) * 5
+    )
     model, family = build_network(config, tokenizer).finalize(), str(config.__struct_config__.tag)
     header = Header(f"{family}-random", config)
     return model, export_bundle(model, header, folder, [synthetic_frame(family, 0, 3).pixels], fp16=True)
@@ -148,11 +150,10 @@ def _check_backend(captioner: Captioner, model: Network) -> Report:
 
 def check_a_b_a(pipeline: Pipeline, first: np.ndarray, second: np.ndarray) -> None:
     """A captured graph that kept a stale address or value gives B for the third frame, or A for the second."""
-    outputs, gate, pipeline.gate = [], pipeline.gate, None
+    outputs = []
     for frame in (second, second, first, second, first):  # capture happens during the first two
-        pipeline.read([pipeline.probe(frame)], Search(20, 20))
+        pipeline.read([pipeline.probe(frame)], Search(20, 20), gated=False)
         outputs.append((pipeline.evidence(range(1))[1], pipeline.decoder().space.read("logits", range(1))))
-    pipeline.gate = gate
     if not all(np.array_equal(a, again) and not np.array_equal(a, b) for a, b, again in zip(*outputs[2:], strict=True)):
         raise ModelError("Frames A, B, A did not give A's result twice and B's once.")
 

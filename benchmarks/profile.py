@@ -1,5 +1,6 @@
 """Where a caption's time goes on a CPU, and the least that a decode step could take."""
 
+import math
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -49,12 +50,12 @@ def step_bytes(bundle: Bundle) -> int:
     tables = {node.input[0] for node in graph.node if node.op_type == "Gather"}
     multiplied = {name for node in graph.node if node.op_type != "Gather" for name in node.input}
     weights = sum(
-        int(np.prod(tensor.dims)) * onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
+        math.prod(tensor.dims) * onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
         for tensor in graph.initializer
         if tensor.name in multiplied or tensor.name not in tables
     )
     remembered = (spec for name, spec in stage.inputs.items() if name.startswith("memory_"))
-    return int(weights + sum(np.prod(spec.shape[1:]) * np.dtype(spec.dtype).itemsize for spec in remembered))
+    return weights + sum(math.prod(map(int, spec.shape[1:])) * np.dtype(spec.dtype).itemsize for spec in remembered)
 
 
 def reader(size: int) -> Callable[[], object]:

@@ -72,8 +72,8 @@ def video_rate(engine: Captioner, scratch: Path) -> float:
             turn = cv2.getRotationMatrix2D((len(pixels) / 2,) * 2, index, 1080 / len(pixels))
             turn[:, 2] += np.array([960, 540]) - len(pixels) / 2
             picture = av.VideoFrame.from_ndarray(cv2.warpAffine(pixels, turn, (1920, 1080)), "rgb24")  # type: ignore
-            container.mux(stream.encode(picture))  # type: ignore[attr-defined]
-        container.mux(stream.encode())  # type: ignore[attr-defined]
+            container.mux(stream.encode(picture))
+        container.mux(stream.encode())
     started = time.perf_counter()
     captioned = sum(result.status == "ok" for result in engine.caption_many([path]))
     return round(captioned / (time.perf_counter() - started), 1)

@@ -1,6 +1,7 @@
-"""Matrix products in int8. Each row's activations get their own scale, so rows never mix."""
+"""Matrix products in int8. No scale is shared between frames, so no result depends on its neighbours."""
 
 import re
+from functools import partial
 
 import numpy as np
 import onnx_ir as ir
@@ -11,10 +12,9 @@ from .plan import Plan
 # `decoder` alone is the output layer. The segmenter, the prompt encoder, the mixer and the Q-Former are small.
 _PART = re.compile(r"\w+\.fusion|(?:refiner\.)?(?:decoder|reader)(?:\.layers\.\d+)?|sam\.layers\.\d+")
 _MANY_ROWS = re.compile(r"sam\.|.*\.visual_kv/")
-_BLOCKS = (128, 64, 32, 16)
+_BLOCKS = {8: 128, 4: 256}  # by bits. Their kernels are the fastest, even where a last block must be padded
 _CLIPS = (1.0, 0.9, 0.8)  # shares of a block's peak that 4 bits may stop at
 _MIN_OUTPUTS = 16  # the gates and the grade head stay float
-_UNIT = (np.array(1 / 127, np.float32), np.array(128, np.uint8))
 
 
 def product_part(node: ir.Node) -> str | None:
@@ -24,27 +24,22 @@ def product_part(node: ir.Node) -> str | None:
 
 def quantize_products(graph: ir.Graph, plan: Plan, narrow: bool) -> None:
     """With `narrow`, weights take 4 bits."""
-    row_codes: dict[ir.Value, tuple[ir.Value, ir.Value]] = {}
     for node in list(graph):
         name, part, source = f"{node.name}:int8", product_part(node), next(iter(node.inputs), None)
         weight = constant(node.inputs[1]) if part and part not in plan.float_parts else None
         if source is not None and weight is not None and weight.ndim == 2 and weight.shape[1] >= _MIN_OUTPUTS:
-            if _MANY_ROWS.match(name):
-                if source not in row_codes:
-                    row_codes[source] = _row_codes(graph, source)
-                replace(node.outputs[0], _many_rows(graph, name, *row_codes[source], weight.astype(np.float32)))
-            elif block := next((size for size in _BLOCKS if len(weight) % size == 0), None):
-                bits = 4 if narrow else 8
-                replace(node.outputs[0], _few_rows(graph, name, source, weight.astype(np.float32), block, bits))
+            form = _many_rows if _MANY_ROWS.match(name) else partial(_few_rows, bits=4 if narrow else 8)
+            replace(node.outputs[0], form(graph, name, source, weight.astype(np.float32)))
         elif node.op_type == "Gather" and "decoder.embedding/" in name:  # half the bytes, and as good
             rows = add_node(graph, "Gather", name, np.asarray(constant(source), np.float16), node.inputs[1])
             replace(node.outputs[0], add_node(graph, "Cast", f"{name}:float", rows, to=ir.DataType.FLOAT))
 
 
-def _few_rows(graph: ir.Graph, name: str, source: ir.Value, weight: np.ndarray, block: int, bits: int) -> ir.Value:
+def _few_rows(graph: ir.Graph, name: str, source: ir.Value, weight: np.ndarray, bits: int) -> ir.Value:
     """Scales for each block of weights and activations, which T5's outlying features need."""
     inputs, outputs = weight.shape
-    blocks = np.ascontiguousarray(weight.T).reshape(outputs, -1, block)
+    block = min(_BLOCKS[bits], max(1 << (inputs - 1).bit_length(), 16))
+    blocks = np.ascontiguousarray(np.pad(weight.T, ((0, 0), (0, -inputs % block)))).reshape(outputs, -1, block)
     scales = _narrow_scales(blocks) if bits == 4 else np.abs(blocks).max(2).clip(1e-12) / 127
     codes = ((blocks / scales[..., None]).round() + 2 ** (bits - 1)).clip(0, 2**bits - 1).astype(np.uint8)
     if bits == 4:
@@ -65,17 +60,12 @@ def _narrow_scales(blocks: np.ndarray) -> np.ndarray:
     return peak * np.array(_CLIPS, np.float32)[np.argmin(errors, 0)] / -8
 
 
-def _row_codes(graph: ir.Graph, source: ir.Value) -> tuple[ir.Value, ir.Value]:
-    """Rows as uint8 about 128, and each one's peak."""
-    name = f"{source.name}:rows"
-    peak = add_node(graph, "ReduceMax", f"{name}:peak", add_node(graph, "Abs", f"{name}:abs", source), np.array([-1]))
-    peak = add_node(graph, "Max", f"{name}:floor", peak, np.array(1e-12, np.float32))
-    return add_node(graph, "QuantizeLinear", name, add_node(graph, "Div", f"{name}:unit", source, peak), *_UNIT), peak
+def _many_rows(graph: ir.Graph, name: str, source: ir.Value, weight: np.ndarray) -> ir.Value:
+    """For a frame's tokens, which are many: a plain integer product is twice as fast.
 
-
-def _many_rows(graph: ir.Graph, name: str, codes: ir.Value, peak: ir.Value, weight: np.ndarray) -> ir.Value:
-    """For the visual tokens, which are normalised and many: a plain integer product is twice as fast."""
+    The activations share one scale, which is safe since a CPU runs these stages one frame at a time.
+    """
     scales = np.abs(weight).max(0).clip(1e-12) / 127
-    integers = (weight / scales).round().astype(np.int8)
-    product = add_node(graph, f"{CONTRIB}.MatMulIntegerToFloat", name, codes, integers, _UNIT[0], scales, _UNIT[1])
-    return add_node(graph, "Mul", f"{name}:scaled", product, peak)
+    return add_node(
+        graph, f"{CONTRIB}.DynamicQuantizeMatMul", name, source, (weight / scales).round().astype(np.int8), scales
+    )

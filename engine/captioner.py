@@ -39,7 +39,7 @@ T = TypeVar("T")
 class Captioner:
     """Captions frames with one model. Threads and tasks may share it: frames that meet are batched."""
 
-    def __init__(self, bundle: Bundle, backend: Backend) -> None:
+    def __init__(self, bundle: Bundle, backend: Backend, verify: bool = True) -> None:
         self.bundle = bundle
         self._pipeline: Pipeline | None = open_pipeline(bundle, backend, gated=True)
         self._setup = {"precision": backend.precision, "backend": backend.name, "device": backend.device}
@@ -47,7 +47,8 @@ class Captioner:
         self.concurrency = backend.rows * 3 // 2
         # For asyncio, whose default executor is the host's, and too small to fill a batch. Threads start when needed.
         self._pool = ThreadPoolExecutor(self.concurrency, "lesioncap")
-        golden.verify_once(bundle, self._pipeline)
+        if verify:
+            golden.verify_once(bundle, self._pipeline)
 
     @classmethod
     def load(

@@ -10,7 +10,7 @@ from .preprocess import Box, resize
 
 _SHORT_SIDE, _CELL = 448, 8  # of the picture in which the catheter is sought, and of its cells
 _MAX_CELLS = 200  # along the long side
-_FLAT = 4.0  # a cell's mean squared gradient, below which it has no texture
+_FLAT = 8.0  # a cell's mean squared gradient, below which it has no texture
 _FILLS = 0.8  # a disc that reaches this share of the way to a square frame's edge is taken to fill it
 
 
@@ -45,7 +45,6 @@ def find_disc(grey: np.ndarray) -> tuple[Box, float]:
     small = cv2.resize(
         grey, (columns * _CELL, rows * _CELL), interpolation=cv2.INTER_AREA if cell > 2 * _CELL else cv2.INTER_LINEAR
     )
-    small = cv2.GaussianBlur(small, (3, 3), 0)  # a recorder's noise is finer than speckle, and has no direction
     dx, dy = (cv2.Sobel(small, cv2.CV_32F, *order) for order in ((1, 0), (0, 1)))
     xx, yy, xy = (cv2.resize(p, (columns, rows), interpolation=cv2.INTER_AREA) for p in (dx * dx, dy * dy, dx * dy))
     cos, sin = (xx - yy) / (xx + yy + _FLAT), 2 * xy / (xx + yy + _FLAT)  # of twice the gradient's angle
@@ -66,9 +65,9 @@ def find_disc(grey: np.ndarray) -> tuple[Box, float]:
     textured = np.bincount(rings, (xx + yy)[around].ravel() > _FLAT) / np.bincount(rings)
     # On a screen, text and other views lie past the picture. A square frame has none, and may be dark at its rim.
     radius = int((textured[: room + 1] - (0.2 if rows == columns else 0.45)).cumsum().argmax())
-    inside = distance <= radius
-    agreement = (cos[around] * kernel_cos + sin[around] * kernel_sin)[inside].sum()
-    concentric = float(agreement / max(np.hypot(cos[around], sin[around])[inside].sum(), 1.0))
+    weight = distance * (distance <= radius)  # near the catheter the beams are close, and speckle is not drawn out
+    agreement = ((cos[around] * kernel_cos + sin[around] * kernel_sin) * weight).sum()
+    concentric = float(agreement / max((np.hypot(cos[around], sin[around]) * weight).sum(), 1.0))
 
     half = min(rows, columns) / 2
     centred = max(abs(x + 0.5 - columns / 2), abs(y + 0.5 - rows / 2)) < 0.2 * half

@@ -31,7 +31,7 @@ class DualPipeline(ColitisPipeline):
         return self.view(Frame(frame, findings={"bleeding": "yes", "ulceration": "no"}))
 
     def script(self, task: Task, row: range) -> Script:
-        if self.strange(row):
+        if self.strange(task, row):
             return STRANGE
         outputs, search = self.graded(row), task.search
         inputs = {name: self.frames.view(name, row) for name in ("visual", "owner")}

@@ -66,15 +66,11 @@ def _scores(pipeline: Pipeline, view: Any, case: Case) -> list[float]:
     """
     pipeline.impose(range(1), np.array(case.probabilities), np.array(case.heat))
     spans, scores = pairwise(accumulate(case.lengths or [len(case.tokens)], initial=0)), []
-    gate, pipeline.gate = pipeline.gate, None
-    try:
-        for passages in pipeline.script(Task(view, _search(pipeline)), range(1)):
-            for passage in passages:
-                passage.tokens = case.tokens[slice(*next(spans))]
-                rows = pipeline.decoder(passage.decoder).follow(passage, passage.tokens)
-                scores += [float(row[token]) for row, token in zip(rows, passage.tokens, strict=True)]
-    finally:
-        pipeline.gate = gate
+    for passages in pipeline.script(Task(view, _search(pipeline), gated=False), range(1)):
+        for passage in passages:
+            passage.tokens = case.tokens[slice(*next(spans))]
+            rows = pipeline.decoder(passage.decoder).follow(passage, passage.tokens)
+            scores += [float(row[token]) for row, token in zip(rows, passage.tokens, strict=True)]
     return scores
 
 

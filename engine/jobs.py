@@ -4,7 +4,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from .errors import InputError
@@ -63,7 +63,7 @@ def ahead(jobs: Iterator[Job], depth: int) -> Iterator[Job]:
 
 
 def _checked(frame: Frame, request: Request) -> Frame:
-    return Frame(**vars(frame) | {"pixels": read_frame(frame.pixels, request.bgr)})
+    return replace(frame, pixels=read_frame(frame.pixels, request.bgr))
 
 
 def _job(prepare: Prepare, frame: Frame, request: Request, started: float) -> Job:

@@ -14,10 +14,11 @@ def read_mask(source: Source, shape: tuple[int, ...]) -> np.ndarray:
     if isinstance(source, np.ndarray) and source.ndim == 2:
         values = source
     else:
-        values = read_frame(source).astype(np.int32) @ np.array([1 << 16, 1 << 8, 1], np.int32)
+        values = cv2.cvtColor(read_frame(source), cv2.COLOR_RGB2RGBA).view(np.uint32)[..., 0]
     if values.shape != shape[:2]:
         raise InputError(f"{name} is not the size of its frame, {shape[1]} x {shape[0]}.")
-    kinds = np.unique(values)
+    flat = values.ravel()
+    kinds = np.unique(np.r_[flat[0], flat[1:][flat[1:] != flat[:-1]]])  # from the edges alone, which are few
     if len(kinds) > 3:
         raise InputError(
             f"{name} holds {len(kinds)} values, where background, wall and lumen take three; "

@@ -95,8 +95,8 @@ class Pipeline(ABC):
             self.frames.write(name, rows, np.stack([row[name] for row in inputs]) if len(rows) > 1 else inputs[0][name])
         self.frames.run(self.frame_stages if stages is None else stages, rows)
 
-    def read(self, views: Sequence[Any], search: Search) -> list[Reading]:
-        tasks = [self.scheduler.submit(Task(view, search)) for view in views]
+    def read(self, views: Sequence[Any], search: Search, gated: bool = True) -> list[Reading]:
+        tasks = [self.scheduler.submit(Task(view, search, gated=gated)) for view in views]
         self.scheduler.until(self, lambda: all(task.done for task in tasks))
         if error := next((task.error for task in tasks if task.error), None):
             raise error
@@ -113,8 +113,10 @@ class Pipeline(ABC):
     def outputs(self, row: range, *names: str) -> dict[str, Any]:
         return {name: self.frames.read(name, row)[0] for name in names}
 
-    def strange(self, row: range) -> bool:
-        return bool(self.gate and self.gate.distance(self.frames.read("descriptor", row)[0]) > self.gate.max_distance)
+    def strange(self, task: Task, row: range) -> bool:
+        if not (self.gate and task.gated):
+            return False
+        return self.gate.distance(self.frames.read("descriptor", row)[0]) > self.gate.max_distance
 
     def pieces(self, tokens: Sequence[int], regions: Sequence[int | None]) -> list[Token]:
         stream = DecodeStream(skip_special_tokens=True)

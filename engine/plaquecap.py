@@ -20,7 +20,7 @@ from .scheduler import Script, Task
 from .search import check_finite
 from .vessel import LUMEN, WALL, Plaque, extent, find_plaques, position, prompt_of, tidy
 
-MIN_SIDE, MIN_CONCENTRIC, MAX_COLOURED = 96, 0.5, 0.3
+MIN_SIDE, MIN_CONCENTRIC, MAX_COLOURED = 96, 0.45, 0.3
 NO_PLAQUE = "No plaque found."
 _MAX_SIDE = 1024  # a larger picture is measured at this size
 _SMOOTHING = 0.7  # cells: an artery's contours are smoother than its speckle
@@ -100,7 +100,7 @@ class PlaquePipeline(Pipeline):
 
     def script(self, task: Task, row: range) -> Script:
         view: Artery = task.view
-        if self.strange(row):
+        if self.strange(task, row):
             return Reading(
                 refusal="The frame is unlike the intravascular ultrasound that this model was calibrated on."
             )

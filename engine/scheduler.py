@@ -22,6 +22,7 @@ class Task:
     view: Any
     search: Search
     watched: bool = False  # its tokens are read as they come
+    gated: bool = True
     passages: list[Passage] = field(default_factory=list)  # all that it has asked for
     reading: Any = None
     error: BaseException | None = None

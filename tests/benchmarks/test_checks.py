@@ -1,11 +1,15 @@
 import json
+from types import SimpleNamespace
 
 import pytest
+import torch
 from lesioncap.app.cli import main
+from lesioncap.benchmarks.decoders import write_t5
 from lesioncap.benchmarks.gpu_check import check_family, random_bundle
 from lesioncap.engine import Captioner
 from lesioncap.engine.devices import has_gpu
 from lesioncap.models.backend import TorchBackend
+from lesioncap.models.t5 import Decoder
 from lesioncap.training.recipe import read_recipe
 
 
@@ -43,3 +47,29 @@ def test_the_check_refuses_to_run_on_a_cpu(capsys):
 @pytest.mark.skipif(not has_gpu(), reason="needs a GPU")
 def test_the_check_passes_on_this_card():
     assert main(["bench", "--gpu-check", "--budget", "1000"]) == 0
+
+
+def test_the_full_benchmark_reports_every_workload_and_draws_it(data, tmp_path, capsys, monkeypatch):
+    for name, value in {"workloads._VIDEO_FRAMES": 3, "workloads._COLD_RUNS": 1, "latency._SETTLE": 0}.items():
+        monkeypatch.setattr(f"lesioncap.benchmarks.{name}", value)
+    options = ["--runs", "2", "--tokens", "12", "--data", str(data), "--plot", str(tmp_path / "plot.png")]
+    assert main(["bench", "--model", "lux-mini", "--device", "cpu", "--full", "--json", *options]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert set(report["stages_ms"]) == {"encoder", "graph", "memory", "step", "host"}
+    assert 0.3 < report["own_captions"]["acceptance"] <= 1 and report["accuracy"]["quadratic_kappa"] > 0.9
+    assert set(report["frames_per_s"]) == {"1", "4", "16"} and report["video_1080p_frames_per_s"] > 0
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_peers_get_our_decoders_weights(t5_small, tmp_path):
+    from transformers import T5ForConditionalGeneration
+
+    ours = SimpleNamespace(config=SimpleNamespace(decoder=t5_small), decoder=Decoder(t5_small, graph=False).eval())
+    write_t5(ours, tmp_path)
+    memory, tokens = 0.2 * torch.randn(1, 7, 512), torch.tensor([[0, 5, 9, 70]])
+    with torch.no_grad():
+        wanted = ours.decoder.teach(tokens, ours.decoder.remember(memory), torch.zeros(1, 1, 1, 7))[0]
+        theirs = T5ForConditionalGeneration.from_pretrained(tmp_path).eval()
+        torch.testing.assert_close(
+            theirs(encoder_outputs=(memory,), decoder_input_ids=tokens).logits, wanted, atol=1e-3, rtol=0
+        )

@@ -15,7 +15,10 @@ from lesioncap.engine.frames import Scale
 from lesioncap.engine.gpu.engines import Engines, installed_runtimes
 from lesioncap.engine.regions import fill_polygons
 from lesioncap.engine.search import Search
-from lesioncap.models.backend import torch_captioner
+from lesioncap.engine.store import TRAINED_PARTS
+from lesioncap.models.backend import torch_captioner, torch_pipeline
+from lesioncap.models.checkpoint import load_checkpoint
+from lesioncap.training.captions import plaque_caption
 from lesioncap.training.ivus import simulate
 from lesioncap.training.synthetic import synthetic_frame
 
@@ -194,3 +197,17 @@ def test_plaquecap_trains_on_a_users_frames_captions_and_binary_masks(ivus_data,
     assert main(["export", str(tmp_path / "model"), "--out", str(tmp_path / "bundle")]) == 0
     result = Captioner.load(tmp_path / "bundle").caption(folder / "00000.png", mask=folder / "00000-mask.png")
     assert result.regions and (result.vessel, result.lumen) == (None, None)
+
+
+def test_plaquecap_base_describes_each_of_two_plaques(sam_base, smollm):
+    """The shipped weights, in PyTorch. A model that ignored the lesion prompt would give both plaques one caption."""
+    model, header = load_checkpoint(TRAINED_PARTS / "plaquecap-base" / "checkpoint.safetensors")
+    pipeline, right = torch_pipeline(model, header), []
+    for drawn in (simulate(seed, 2) for seed in range(500, 506)):
+        view = pipeline.view(Frame(drawn.frame, scales=(Scale((drawn.mm_per_pixel,) * 2),)))
+        (reading,) = pipeline.read([view], Search(24))
+        for plaque, passage in zip(reading.outputs["plaques"], reading.passages, strict=True):
+            lesion = drawn.lesion_of(plaque)
+            wanted = plaque_caption(lesion.echo, lesion.shadow, plaque.arc).partition(",")[0]
+            right.append(pipeline.tokenizer.decode(passage.tokens).startswith(wanted))
+    assert len(right) >= 10 and np.mean(right) >= 0.75
