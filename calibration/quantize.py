@@ -10,7 +10,7 @@ from ..engine import families, golden
 from ..engine.bundle import CALIBRATION, WEIGHTS, Bundle, seal
 from ..engine.ort import OrtBackend
 from ..engine.pipeline import Pipeline
-from .attention import skip_unused_slots
+from .attention import skip_padding, skip_unused_slots
 from .convolutions import backbone_part, quantize_backbone
 from .graphs import save
 from .plan import Plan
@@ -35,6 +35,7 @@ def write_int8(source: Bundle, plan: Plan, folder: Path) -> Bundle:
         elif stage.in_place:
             skip_unused_slots(model.graph)
         quantize_products(model.graph, plan, plan.narrow_step and name == "step")
+        skip_padding(model.graph)
         save(model, folder / stage.file)
     plan.write(folder / CALIBRATION)
     return seal(folder, msgspec.structs.replace(source.manifest, precision="int8"))

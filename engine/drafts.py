@@ -3,7 +3,8 @@
 from collections.abc import Iterable, Sequence
 
 CONTEXT = 4  # tokens that a guess may depend on
-FIRST_LENGTH, MAX_LENGTH = 7, 15
+FORK = -1  # in a token's place: no guess is good enough here
+FIRST_LENGTH, MAX_LENGTH = 11, 15
 _PROOF = 2  # tokens that the table must get right, unasked, before it drafts again after a miss
 
 Table = dict[tuple[int, ...], int]
@@ -30,7 +31,7 @@ class Drafter:
     def draft(self, tokens: Sequence[int], limit: int) -> list[int]:
         text = list(tokens[-CONTEXT:])
         known = len(text)
-        while len(text) - known < min(self.length, limit) and (token := self._next(text)) is not None:
+        while len(text) - known < min(self.length, limit) and (token := self._next(text)) != FORK:
             text.append(token)
         return text[known:]
 
@@ -45,6 +46,6 @@ class Drafter:
             self._proof = self._proof + 1 if self._next(tokens[:-1]) == tokens[-1] else 0
             self.length = 3 * (self._proof >= _PROOF)
 
-    def _next(self, text: Sequence[int]) -> int | None:
+    def _next(self, text: Sequence[int]) -> int:
         context = tuple(text[-CONTEXT:])
-        return next((self.table[context[n:]] for n in range(len(context)) if context[n:] in self.table), None)
+        return next((self.table[context[n:]] for n in range(len(context)) if context[n:] in self.table), FORK)

@@ -3,12 +3,13 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 
-from ..engine.drafts import CONTEXT
+from ..engine.drafts import CONTEXT, FORK
 from ..models.config import DualConfig, PlaqueConfig
 from ..models.network import Network
 from .captions import all_templates, plaque_templates
 
 MIN_PATIENTS = 5
+_SURE = 0.55  # of a context's uses. With less, what would be drafted past it is mostly wasted
 _MAX_PHRASES = 20_000
 
 
@@ -24,10 +25,13 @@ def recurring_phrases(captions: Iterable[tuple[str | None, list[int]]], least: i
             for start in range(max(end - CONTEXT - 1, 0), end - 1):
                 counts[tuple(tokens[start:end])] += 1
                 patients[tuple(tokens[start:end])].add(patient)
+    totals: Counter[tuple[int, ...]] = Counter()
+    for phrase, count in counts.items():
+        totals[phrase[:-1]] += count
     best: dict[tuple[int, ...], int] = {}
-    for phrase, _ in counts.most_common():
+    for phrase, count in counts.most_common():
         if len(patients[phrase]) >= least:
-            best.setdefault(phrase[:-1], phrase[-1])
+            best.setdefault(phrase[:-1], phrase[-1] if count > _SURE * totals[phrase[:-1]] else FORK)
     # A context that says what its own tail says is not needed.
     return [[*context, token] for context, token in best.items() if best.get(context[1:]) != token][:_MAX_PHRASES]
 

@@ -37,7 +37,7 @@ def test_good_drafts_are_taken_and_wrong_ones_soon_stop(drafting):
     assert passage.drafter.accepted > len(passage.tokens) / 2
     pipeline.table = {(token,): 383 for token in range(384)}
     drafter = pipeline.read(views[:1], Search(96, drafts=True))[0].passages[0].drafter
-    assert drafter.accepted == 0 and 0 < drafter.drafted <= 7
+    assert drafter.accepted == 0 and 0 < drafter.drafted <= 11
 
 
 def test_a_phrase_is_kept_only_if_several_patients_share_it():
