@@ -7,7 +7,7 @@ from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Itera
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from functools import partial
-from itertools import islice
+from itertools import count, islice
 from pathlib import Path
 from typing import Any, Self, TypeVar, Unpack
 
@@ -30,6 +30,7 @@ from .search import Search
 from .store import DEFAULT_MODEL, locate
 from .supplied import check_findings
 
+_TRIM = 200  # frames. Those of many sizes leave holes in the heap, which would otherwise stay resident
 _POLL = 0.02  # seconds between a waiting thread's looks at its deadline and its cancel flag
 _CLOSED = "This Captioner is closed; load the model again."
 
@@ -47,6 +48,7 @@ class Captioner:
         self.concurrency = backend.rows * 3 // 2
         # For asyncio, whose default executor is the host's, and too small to fill a batch. Threads start when needed.
         self._pool = ThreadPoolExecutor(self.concurrency, "lesioncap")
+        self._results = count(1)
         if verify:
             golden.verify_once(bundle, self._pipeline)
 
@@ -237,6 +239,8 @@ class Captioner:
             raise error
 
     def _result(self, job: Job, task: Task) -> Result:
+        if not next(self._results) % _TRIM:
+            return_memory()
         started, reason = time.perf_counter(), job.refusal or task.reading.refusal
         fields: dict[str, Any] = {}
         if not reason:

@@ -3,6 +3,7 @@
 import ctypes
 import hashlib
 import platform
+import sys
 
 from numpy._core._multiarray_umath import __cpu_features__
 
@@ -18,8 +19,8 @@ def has_vnni() -> bool:
 
 def return_memory() -> None:
     """glibc keeps freed memory for reuse unless it is asked for it back."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 def fingerprint(*parts: str) -> str:
