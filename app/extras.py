@@ -8,6 +8,7 @@ _CALIBRATE = ("onnx", "onnx_ir")
 _EVALUATE = ("sklearn", "nltk", "pycocoevalcap", "sacrebleu")
 _EXPORT = (*_CALIBRATE, "torch", "onnxscript", "huggingface_hub", "psutil")
 MODULES = {
+    "bench": (*_EXPORT, "ctranslate2", "matplotlib", "transformers"),
     "calibrate": _CALIBRATE,
     "cluster": ("distributed",),
     "evaluate": _EVALUATE,

@@ -56,7 +56,7 @@ def find_disc(grey: np.ndarray) -> tuple[Box, float]:
         cv2.filter2D(plane, -1, kernel * weight, borderType=cv2.BORDER_CONSTANT)
         for plane, kernel in ((cos, kernel_cos), (sin, kernel_sin))
     )
-    x, y = cv2.minMaxLoc(np.asarray(votes))[3]
+    x, y = _sharpen(*cv2.minMaxLoc(np.asarray(votes))[3], cos, sin, 0.7 * reach)
 
     room = min(x, y, columns - 1 - x, rows - 1 - y, reach)
     around = np.s_[y - room : y + room + 1, x - room : x + room + 1]
@@ -77,6 +77,21 @@ def find_disc(grey: np.ndarray) -> tuple[Box, float]:
     top, bottom = (round(edge * height / rows) for edge in (y - radius, y + radius + 1))
     left, top = min(left, width - 1), min(top, height - 1)
     return (left, top, max(right, left + 1), max(bottom, top + 1)), concentric
+
+
+def _sharpen(x: float, y: float, cos: np.ndarray, sin: np.ndarray, reach: float) -> tuple[int, int]:
+    """Moves a point to where the gradients' lines meet. The votes lean toward an artery that lies off centre."""
+    ys, xs = np.indices(cos.shape, np.float32)
+    strength = np.hypot(cos, sin).clip(1e-6)
+    cos, sin = cos / strength, sin / strength
+    for _ in range(4):
+        squared = ((xs - x) ** 2 + (ys - y) ** 2).clip(1)
+        agreement = (cos * ((xs - x) ** 2 - (ys - y) ** 2) + sin * 2 * (xs - x) * (ys - y)) / squared
+        weight = strength**2 * agreement.clip(0) ** 2 * ((reach / 2) ** 2 < squared) * (squared < reach**2)
+        a, b, c = weight * (1 - cos), -weight * sin, weight * (1 + cos)  # of the direction across each line
+        matrix = np.array([[a.sum() + 1, b.sum()], [b.sum(), c.sum() + 1]])  # the ones hold a point with no lines
+        x, y = np.linalg.solve(matrix, [(a * xs + b * ys).sum() + x, (b * xs + c * ys).sum() + y]).tolist()
+    return int(np.clip(round(x), 0, cos.shape[1] - 1)), int(np.clip(round(y), 0, len(cos) - 1))
 
 
 @lru_cache(64)

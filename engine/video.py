@@ -46,7 +46,7 @@ def video_frames(file: BinaryIO, cursor: Cursor, times: Sequence[float] = ()) ->
 @contextmanager
 def _opened(file: BinaryIO) -> Iterator["_Video"]:
     try:
-        with av.open(file, "r", options=_LIMIT, container_options=_OPTIONS, metadata_errors="replace") as container:
+        with av.open(file, "r", options=_LIMIT, container_options=_OPTIONS) as container:
             yield _Video(container)
     except av.FFmpegError:
         raise InputError("it is truncated or damaged, or not a video in a known format") from None

@@ -75,8 +75,8 @@ def write_video(path, frames, times=None, codec="ffv1", pixels="bgr0", kind=None
         str(path), "w", kind, container_options={"movflags": "faststart"} if path.suffix == ".mp4" else {}
     ) as file:
         stream = file.add_stream(codec, rate=10, options={"threads": "1", **options})
-        stream.height, stream.width = frames[0].shape[:2]
-        stream.pix_fmt, tick = pixels, Fraction(1, 10 if times is None else 1000)
+        stream.cctx.height, stream.cctx.width = frames[0].shape[:2]
+        stream.cctx.pix_fmt, tick = pixels, Fraction(1, 10 if times is None else 1000)
         stream.codec_context.time_base = tick
         if matrix:
             stream.codec_context.colorspace = 1  # BT.709
