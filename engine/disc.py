@@ -56,7 +56,8 @@ def find_disc(grey: np.ndarray) -> tuple[Box, float]:
         cv2.filter2D(plane, -1, kernel * weight, borderType=cv2.BORDER_CONSTANT)
         for plane, kernel in ((cos, kernel_cos), (sin, kernel_sin))
     )
-    x, y = _sharpen(*cv2.minMaxLoc(np.asarray(votes))[3], cos, sin, 0.7 * reach)
+    x, y = cv2.minMaxLoc(np.asarray(votes))[3]
+    x, y = _sharpen(x, y, cos, sin, 0.7 * reach)
 
     room = min(x, y, columns - 1 - x, rows - 1 - y, reach)
     around = np.s_[y - room : y + room + 1, x - room : x + room + 1]
