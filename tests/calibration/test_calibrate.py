@@ -35,7 +35,9 @@ def test_int8_is_int8_and_records_its_agreement(mini_int8):
     assert agreement.grade >= 0.97 and agreement.next_token >= 0.99 and agreement.frames == 24
     assert operators(mini_int8, "step").count("MatMulNBits") == 2 * 6 + 1
     assert "QuantizeLinear" in operators(mini_int8, "encoder")
-    assert not any("Dynamic" in op for op in operators(mini_int8, "step"))  # the stage in which frames meet
+    # A scale taken from the input is safe only in `memory`, which is always run for one row.
+    stages = set(mini_int8.manifest.stages) - {"memory"}
+    assert not any("Dynamic" in op for stage in stages for op in operators(mini_int8, stage))
 
 
 def test_a_sensitive_part_is_found_and_kept_in_float(mini_bundle, frames):

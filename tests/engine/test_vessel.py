@@ -78,7 +78,7 @@ def test_the_picture_is_found_on_a_consoles_screen(catheter):
         screen[560:700, 100:860] = cv2.resize(frame[:, 240:241], (760, 140))  # the long view
         disc = prepare_disc(screen, 64)
         left, top, right, bottom = disc.box
-        assert np.hypot((left + right) / 2 - 620, (top + bottom) / 2 - 290) < 20 and 400 < right - left < 620
+        assert np.hypot((left + right) / 2 - 620, (top + bottom) / 2 - 290) < 10 and 400 < right - left < 600
         assert disc.concentric > MIN_CONCENTRIC
 
 
