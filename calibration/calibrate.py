@@ -9,6 +9,7 @@ from tqdm import tqdm
 
 from ..engine.bundle.manifest import CALIBRATION, SUITABILITY, WEIGHTS, Bundle, new_bundle, seal
 from ..engine.errors import InputError, ModelError
+from ..engine.families.colitis.pipeline import USABLE
 from ..engine.frames import Frame, read_frame
 from ..engine.runtime.pipeline import Pipeline
 from .accuracy import fit_cpu_form, fit_symmetric_form
@@ -86,7 +87,8 @@ def quantize_as_calibrated(source: Bundle, target: Path, overwrite: bool = False
 
 
 def _usable(pipeline: Pipeline, samples: Sequence[Sample], limit: int) -> list[Sample]:
-    """Returns a seeded draw of up to `limit` samples, less blanks and the like, which the fit would learn to pass."""
+    """Returns a seeded draw of up to `limit` samples, less blanks and unusable views, which the fit would then pass."""
+    samples = [sample for sample in samples if sample.view in (None, USABLE)]
     usable: list[Sample] = []
     for index in np.random.default_rng(0).permutation(len(samples)):
         if len(usable) < limit and not pipeline.refuse(pipeline.prepare(Frame(read_frame(samples[index].file)))):

@@ -1,20 +1,21 @@
-"""A data folder: `labels.csv` beside its images, class sub-folders, or images alone."""
+"""A data folder: `labels.csv` beside its images, class sub-folders, or images alone, and any `readings.csv`."""
 
-import csv
-import io
-from collections.abc import Sequence
+import sys
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from unicodedata import normalize
 
 import numpy as np
 
 from ..engine.errors import InputError
+from ..engine.families.colitis.pipeline import UNUSABLE_VIEWS
 from ..engine.families.colitis.prompt import BLANK, VALUES, check_findings, finding_name, parse_grade
 from ..engine.frames import Frame, Scale, image_files, read_frame
+from .readings import UNCLEAR, Lesions, Reading, read_mask, read_readings, read_views
+from .table import existing, find_table, keyword, read_rows
 
-_COLUMNS = ("file", "mes", "caption", "mask", "group", "split", "mm per pixel", *VALUES)
+_COLUMNS = ("file", "mes", "mes by", "view", "caption", "mask", "group", "split", "mm per pixel", *VALUES)
 _SPLITS = {
     **dict.fromkeys(("train", "training", "train_and_validation_sets"), "train"),
     **dict.fromkeys(("val", "valid", "validation"), "validation"),
@@ -34,6 +35,10 @@ class Sample:
     split: str | None = None
     findings: tuple[tuple[str, str], ...] = ()  # as typed, since only a dual-branch model need understand them
     mm_per_pixel: float | None = None
+    view: str | None = None
+    by_expert: bool = True  # who gave `mes`. Any grade trains, and only an expert's is scored
+    readings: tuple[Reading, ...] = ()
+    cells: Mapping[str, str] = field(default_factory=dict, compare=False, repr=False)  # its row of labels.csv
 
     @property
     def plaque_captions(self) -> list[str]:
@@ -64,32 +69,62 @@ class Sample:
         return target
 
     def read_mask(self, shape: tuple[int, ...]) -> np.ndarray | None:
-        """Returns the lesion mask of a frame of `shape` as booleans, or None if there is none.
+        """Returns the lesion mask of a frame of `shape` as booleans, or None if there is none."""
+        return read_mask(self.mask, shape) if self.mask else None
 
-        The file may hold 0 and 1, or 0 and 255 with a JPEG's ripples.
-        """
-        if self.mask is None:
-            return None
-        mask = read_frame(self.mask).max(2)
-        if mask.shape != shape[:2]:
-            raise InputError(f"{self.mask} is not the size of its frame, {shape[1]} x {shape[0]}.")
-        return mask > (mask.max() // 8)
+    @property
+    def usable(self) -> bool:
+        """Whether its mucosa can be judged, as far as its labels say."""
+        return self.view not in UNUSABLE_VIEWS
 
+    def levels(self, finding: str) -> list[int]:
+        """Returns the level that each reader gave a finding."""
+        return [level for reading in self.readings if (level := reading.level(finding)) is not None]
 
-def find_table(folder: Path) -> Path | None:
-    """Returns the folder's `labels.csv`, in any letter case, or None."""
-    return next((path for path in folder.iterdir() if path.name.lower() == "labels.csv"), None)
+    def places(self, kind: str) -> list[Lesions]:
+        """Returns where each reader saw that kind of lesion, for those of whom it is known."""
+        return [place for reading in self.readings if (place := reading.place(kind))]
 
 
 def read_samples(folder: Path) -> list[Sample]:
-    """Returns a data folder's samples, from its table if it has one, and otherwise from its sub-folders' names."""
+    """Returns a data folder's samples, from its table if it has one, and otherwise from its sub-folders' names.
+
+    A column that is ignored, though its name is one of ours, is noted on standard error.
+    """
     if not folder.is_dir():
         raise InputError(f"{folder} is not a folder.")
-    table = find_table(folder)
-    samples = _from_table(table) if table else [_from_folders(folder, file) for file in image_files(folder)]
+    notes: list[str] = []
+    if table := find_table(folder):
+        samples, notes = _from_table(table)
+    else:
+        samples = [_from_folders(folder, file) for file in image_files(folder)]
     if not samples:
         raise InputError(f"{table or folder} holds no images.")
+    if table := find_table(folder, "readings.csv"):
+        readings, more_notes = read_readings(table)
+        if unlisted := readings.keys() - {sample.file for sample in samples}:
+            raise InputError(f"{table} has a reading of {min(unlisted)}, which is not among the folder's frames.")
+        samples, notes = [_with_readings(s, readings.get(s.file, ())) for s in samples], notes + more_notes
+    for note in notes:
+        print(note, file=sys.stderr)
     return samples
+
+
+def _with_readings(sample: Sample, readings: tuple[Reading, ...]) -> Sample:
+    """A frame with no view of its own takes its readers', or is unclear if they differ."""
+    views = {reading.view for reading in readings if reading.view}
+    view = UNCLEAR if len(views) > 1 else next(iter(views), None)
+    return replace(sample, readings=readings, view=sample.view or view)
+
+
+def matching(samples: list[Sample], condition: str) -> list[Sample]:
+    """Returns the samples whose row of labels.csv meets a condition such as `source=colitis`."""
+    column, _, value = condition.partition("=")
+    name, wanted = finding_name(column), keyword(value.strip())
+    chosen = [sample for sample in samples if name in sample.cells and keyword(sample.cells[name]) == wanted]
+    if not chosen:
+        raise InputError(f"No frame's row of labels.csv has `{condition}`; give a column and a value, as COLUMN=VALUE.")
+    return chosen
 
 
 def select(samples: list[Sample], split: str) -> list[Sample]:
@@ -104,13 +139,8 @@ def select(samples: list[Sample], split: str) -> list[Sample]:
 
 
 def _split(text: str) -> str | None:
-    name = _keyword(text)
+    name = keyword(text)
     return _SPLITS.get(name, name) or None
-
-
-def _keyword(text: str) -> str:
-    """Returns a split or a group in one spelling, however it was typed: a spreadsheet turns patient 12 into 12.0."""
-    return normalize("NFKC", text).lower().removesuffix(".0").rstrip(".")
 
 
 def _from_folders(root: Path, file: Path) -> Sample:
@@ -122,27 +152,27 @@ def _from_folders(root: Path, file: Path) -> Sample:
     return Sample(file, grade or (), group=parents[-2] if patient else None, split=split)
 
 
-def _from_table(table: Path) -> list[Sample]:
-    try:
-        text = table.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError:
-        raise InputError(f"{table} is not UTF-8 text; save it as CSV UTF-8.") from None
+def _from_table(table: Path) -> tuple[list[Sample], list[str]]:
+    """Returns the samples, and notes on what was ignored."""
+    rows = read_rows(table, _COLUMNS)
+    views, notes = read_views(table, rows)
     samples: dict[Path, Sample] = {}
-    for line, row in _rows(table, text):
-        where = f"{table}, line {line}"
+    for (where, row), view in zip(rows, views, strict=True):
         mes = row.get("mes", "")
         grade = () if mes.lower() in {*BLANK, "none"} else parse_grade(mes)
         if grade is None:
             raise InputError(f"{where}: `{mes}` is not a grade such as 2 or 0-1 (a spreadsheet may have made a date).")
-        file = _existing(table.parent, row["file"], where)
-        mask = _existing(table.parent, row["mask"], where) if row.get("mask") else None
+        file = existing(table.parent, row["file"], where)
+        mask = existing(table.parent, row["mask"], where) if row.get("mask") else None
         caption = " ".join(row.get("caption", "").split()) or None
         findings = tuple((name, row[name]) for name in VALUES if row.get(name))
-        group, scale = _keyword(row.get("group", "")) or None, _scale(row.get("mm per pixel", ""), where)
+        group, scale = keyword(row.get("group", "")) or None, _scale(row.get("mm per pixel", ""), where)
         sample = Sample(file, grade, caption, mask, group, _split(row.get("split", "")), findings, scale)
+        by_expert = keyword(row.get("mes by", "")) in {*BLANK, "expert"}
+        sample = replace(sample, view=view, by_expert=by_expert, cells=row)
         if samples.setdefault(file, sample) != sample:
             raise InputError(f"{where}: {row['file']} is listed twice, with different labels.")
-    return list(samples.values())
+    return list(samples.values()), notes
 
 
 def _scale(text: str, where: str) -> float | None:
@@ -152,40 +182,3 @@ def _scale(text: str, where: str) -> float | None:
         if 0 < (scale := float(text.replace(",", "."))) <= 1:
             return scale
     raise InputError(f"{where}: mm_per_pixel must be a number above 0 and up to 1, not `{text}`.")
-
-
-def _rows(table: Path, text: str) -> list[tuple[int, dict[str, str]]]:
-    """Returns the numbered rows below the header, which is the first row with a `file` column."""
-    for delimiter in ",;\t|":
-        names = (cell.strip().strip('"').lower() for line in text.splitlines() for cell in line.split(delimiter))
-        if "file" not in names:
-            continue
-        # Strict, or one stray quote would swallow the rows below it.
-        reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
-        try:
-            lines = [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
-        except csv.Error as error:
-            raise InputError(f"{table}, line {reader.line_num}: a quote is unclosed or misplaced ({error}).") from None
-        lowered = [[finding_name(cell) for cell in cells] for _, cells in lines]
-        start = next((index for index, cells in enumerate(lowered) if "file" in cells), None)
-        if start is None:
-            continue
-        header, rows = lowered[start], []
-        if repeated := [name for name in _COLUMNS if header.count(name) > 1]:
-            raise InputError(f"{table} has two `{repeated[0]}` columns.")
-        for (line, cells), lower in zip(lines[start + 1 :], lowered[start + 1 :], strict=True):
-            if any(cells[len(header) :]):
-                raise InputError(
-                    f"{table}, line {line} has more cells than the header; quote text that holds `{delimiter}`."
-                )
-            if any(cells) and lower != header:
-                rows.append((line, {"file": ""} | dict(zip(header, cells, strict=False))))
-        return rows
-    raise InputError(f"{table} has no header row with a `file` column.")
-
-
-def _existing(folder: Path, name: str, where: str) -> Path:
-    path = folder / name.replace("\\", "/")
-    if not path.is_file():
-        raise InputError(f"{where}: there is no file `{name}` in {folder}.")
-    return path

@@ -288,7 +288,8 @@ class Captioner:
         started, output = time.perf_counter(), task.result()
         fields: dict[str, Any] = {"status": "unsuitable", "reason": output.refusal}
         if not output.refusal:
-            fields = {"status": "ok", "field": list(task.input.box), **self.pipeline.describe(task.input, output)}
+            fields = {"status": "ok", "field": list(task.input.box), **self.pipeline.as_written(output.sequences)}
+            fields |= self.pipeline.describe(task.input, output)
         seconds = (task.prepare_seconds, task.network_seconds, time.perf_counter() - started)
         fields |= self._about(task.params, *seconds)
         return self._result_type(task.source, task.frame, time_s=task.time_s, **fields)
@@ -300,4 +301,6 @@ class Captioner:
         """A result's `timing_ms`, from these seconds, and its `model`."""
         seconds = {"prepare": prepare, "network": network, "total": prepare + network + describe}
         model = {"name": self.bundle.manifest.name, **self._setup, "beams": int(params.beams), "notice": NOTICE}
+        if self.bundle.manifest.caveat:
+            model["caveat"] = self.bundle.manifest.caveat
         return {"timing_ms": {name: round(1000.0 * value, 2) for name, value in seconds.items()}, "model": model}

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import msgspec
 import numpy as np
 
-from .families.colitis.fields import DualFields
+from .families.colitis.fields import ColitisFields
 from .families.ivus.fields import IvusFields, PlaqueFields
 from .io.pixels import Polygons
 
@@ -23,7 +23,7 @@ class Grade:
 
 @dataclass(frozen=True)
 class _RegionFields:
-    kind: str  # "evidence", "lesion" or "plaque" in the families that lesioncap ships
+    kind: str  # "bleeding", "ulceration", "evidence", "lesion" or "plaque" in the families that lesioncap ships
     box: list[int]  # left, top, right, bottom; the last two exclusive
     polygons: Polygons
     position: str  # where it lies, in words
@@ -38,7 +38,7 @@ class Region(PlaqueFields, _RegionFields):
 @dataclass(frozen=True)
 class Token:
     text: str  # a word with the space before it: the texts join to the caption
-    region: int | None  # an index into `regions`
+    region: int | None  # an index into `regions`, or None for a word that rests on no region
 
 
 @dataclass(frozen=True)
@@ -57,12 +57,14 @@ class _ResultFields:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Result(IvusFields, DualFields, _ResultFields):
+class Result(IvusFields, ColitisFields, _ResultFields):
     """It has the fields of every family that lesioncap ships, null where they are another's.
 
     A further family adds its own in a subclass, which its pipeline names as `result_type`.
     """
 
+    raw_caption: str | None = None  # the decoder's own text, before any rule
+    finish_reason: Literal["end", "length"] | None = None  # "length": the token limit cut the caption short
     timing_ms: dict[str, float] = dataclasses.field(default_factory=dict, compare=False)
     model: dict[str, Any] = dataclasses.field(default_factory=dict)
     # The model's map over `field`, from 0 to 1. For colitis it is Grad-CAM's.

@@ -29,6 +29,7 @@ class GraphKernels:
     sigma: float
     spatial_weight: float
     cosine_weight: float
+    maps: int = 1  # in a frame's `heat`: one for each kind of lesion
 
     @property
     def supported(self) -> bool:
@@ -53,9 +54,10 @@ class GraphKernels:
 
     def launches(self, frames: int) -> list[Launch]:
         wide, narrow = (ceil_div(self.width, TILE), frames), (ceil_div(self.hidden, TILE), frames)
+        by_map = (ceil_div(self.width, TILE), frames * self.maps)
         finishing = ("mass", "zone", "importance", "zone_code", "rank_code", "nodes")
         return [
-            Launch("pool_regions", wide, THREADS, ("visual", "heat", "x", "centroids", "mass", "owner", "zone")),
+            Launch("pool_regions", by_map, THREADS, ("visual", "heat", "x", "centroids", "mass", "owner", "zone")),
             Launch("first_layer", narrow, THREADS, ("x", "centroids", "mass", "first", "edges", "hidden")),
             Launch("second_layer", wide, THREADS, ("hidden", "edges", "second", "z", "arrived", *finishing)),
         ]

@@ -82,6 +82,7 @@ def torch_pipeline(model: Network, header: Header) -> Pipeline:
         model=config,
         provenance=header.provenance,
         template_captions=header.template_captions,
+        caveat=header.caveat,
         **model.manifest_fields(),
     )
     return PIPELINES[manifest.family](manifest, model.tokenizer, TorchBackend(model))

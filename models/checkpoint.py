@@ -35,6 +35,8 @@ class Header(Settings, Generic[C], frozen=True):
     phrases: list[list[int]] | None = None  # for speculative decoding; None leaves them to the export
     format: int = FORMAT
     template_captions: bool = False  # it was trained on captions that were written by rule
+    caveat: str = ""  # what a reader of its results must know of its labels
+    progress: dict[str, Any] | None = None  # of an unfinished run, whose optimizer's tensors have a `/` in their names
 
 
 def write_tensors(path: Path, tensors: dict[str, Tensor], header: object) -> None:
@@ -64,10 +66,15 @@ def save_checkpoint(path: Path, model: Network, frozen: set[str], header: Header
         for name, tensor in model.state_dict().items()
         if name not in frozen
     }
+    write_tensors(path, tensors, full_header(model, header))
+
+
+def full_header(model: Network, header: Header) -> Header:
+    """Returns the header with the model's configuration, and its tokenizer unless that is the hub's."""
     decoder, own = model.config.decoder, model.tokenizer.to_str()
     unchanged = decoder.pretrained and own == Tokenizer.from_file(str(fetch(decoder, "tokenizer.json"))).to_str()
     tokenizer = None if unchanged else own
-    write_tensors(path, tensors, msgspec.structs.replace(header, model=model.config, tokenizer=tokenizer))
+    return msgspec.structs.replace(header, model=model.config, tokenizer=tokenizer)
 
 
 def load_checkpoint(path: Path) -> tuple[Network, Header]:
@@ -86,11 +93,11 @@ def open_checkpoint(path: Path) -> tuple[Network, set[str], Header]:
     try:
         header = msgspec.convert(migrate_header(fields), Header[config_type(fields.get("model"))])  # type: ignore[misc]
     except msgspec.ValidationError as error:
-        raise ModelError(f"{path} is not a finished lesioncap checkpoint: {error}.") from None
+        raise ModelError(f"{path} is not a lesioncap checkpoint: {error}.") from None
     text = header.tokenizer or fetch(header.model.decoder, "tokenizer.json").read_text(encoding="utf-8")
     model = build_network(header.model, Tokenizer.from_str(text))
     frozen = model.start_from_pretrained(whole=False)
-    _restore(model, tensors, frozen, path)
+    _restore(model, {name: tensor for name, tensor in tensors.items() if "/" not in name}, frozen, path)
     return model, frozen, header
 
 
@@ -106,6 +113,7 @@ def load_bundle(bundle: Bundle) -> tuple[Network, Header]:
         manifest.provenance,
         phrases=bundle.phrases(),
         template_captions=manifest.template_captions,
+        caveat=manifest.caveat,
     )
     model = build_network(config, bundle.tokenizer()).finalize()
     if manifest.precision == "fp16":

@@ -3,6 +3,8 @@
 from typing import TYPE_CHECKING, Any, Literal
 
 from ..engine.bundle.preprocessing import Preprocessing
+from ..engine.families.colitis.observed import LESIONS, LEVELS
+from ..engine.families.colitis.pipeline import UNUSABLE_VIEWS, USABLE
 from ..engine.settings import Count, Positive, Settings, Share, Size
 
 
@@ -74,9 +76,15 @@ class ColitisConfig(Config, frozen=True):
     preprocessing: Preprocessing = Preprocessing()
     backbone: BackboneConfig = BackboneConfig()
     ordinal_head: bool = False  # one severity score behind all the grades, which suits few and noisy labels
+    peak_pooling: bool = False  # the grade head reads each channel's peak as well as its mean, as the other heads do
     fusion_rank: Count = 0  # factor the projection to the decoder's width at this rank; 0 keeps it whole
     graph: GraphConfig = GraphConfig()  # the dual-branch model takes only `nodes` and `threshold`, for its regions
     decoder: DecoderConfig = DecoderConfig()
+    # Training sets the rest, from the labels that its data has.
+    findings: tuple[str, ...] = ()  # each has a head, whose level the decoder is told
+    lesions: tuple[str, ...] = ()  # each has a map, and an equal share of the nodes. With none, nodes are Grad-CAM's
+    views: tuple[str, ...] = ()  # the view head's classes
+    null_region: bool = False  # the alignment has a key for words that rest on no region
 
     def __post_init__(self) -> None:
         side, grid = self.preprocessing.size, self.preprocessing.grid
@@ -84,6 +92,18 @@ class ColitisConfig(Config, frozen=True):
             raise ValueError(f"size {side} must be 16 x last_stride x grid, and grid {grid} must be even")
         if len(set(self.labels)) < max(2, len(self.labels)):
             raise ValueError("labels must be two or more different grades")
+        known = tuple(name for name in LEVELS if name in self.findings)
+        if self.findings != known or self.lesions != tuple(x for x in known if x in LESIONS and x in self.lesions):
+            raise ValueError(f"findings are among {list(LEVELS)}, in that order, and lesions among the last two")
+        if self.views and not {USABLE} < set(self.views) <= {USABLE, *UNUSABLE_VIEWS}:
+            raise ValueError(f"views are `{USABLE}` and some of {list(UNUSABLE_VIEWS)}")
+        if self.graph.nodes % self.maps:
+            raise ValueError(f"graph.nodes must be a multiple of the {self.maps} kinds of lesion")
+
+    @property
+    def maps(self) -> int:
+        """How many maps the regions are cut from."""
+        return len(self.lesions) or 1
 
 
 class LuxConfig(ColitisConfig, frozen=True, tag="lux"):

@@ -108,14 +108,28 @@ def adapt_t5(model: nn.Module, path: str, config: DecoderConfig, whole: bool) ->
 
 
 def load_resnet(backbone: nn.Module, config: BackboneConfig) -> None:
-    sources = {}
-    for name in backbone.state_dict():
-        part, _, rest = name.partition(".")
-        if part == "stem":
-            sources[name] = [f"resnet.embedder.embedder.{rest}"]
-        elif part == "stages":
-            sources[name] = [f"resnet.encoder.stages.{rest.replace('.', '.layers.', 1)}"]
-    _load(backbone, config, sources)
+    """Loads a ResNet under Transformers' names, or under those that timm and torchvision share."""
+    with safe_open(_weight_files(config)[0], "pt") as file:
+        rename = _torchvision_name if "conv1.weight" in file.keys() else _transformers_name  # noqa: SIM118
+    ours = [name for name in backbone.state_dict() if name.startswith(("stem", "stages"))]
+    _load(backbone, config, {name: [rename(name)] for name in ours})
+
+
+def _transformers_name(name: str) -> str:
+    part, _, rest = name.partition(".")
+    if part == "stem":
+        return f"resnet.embedder.embedder.{rest}"
+    return f"resnet.encoder.stages.{rest.replace('.', '.layers.', 1)}"
+
+
+def _torchvision_name(name: str) -> str:
+    *path, module, tensor = name.split(".")
+    is_norm = module == "normalization"
+    kind = "bn" if is_norm else "conv"
+    if path == ["stem"]:
+        return f"{kind}1.{tensor}"
+    layer = f"downsample.{int(is_norm)}" if path[3] == "shortcut" else f"{kind}{int(path[4]) + 1}"
+    return f"layer{int(path[1]) + 1}.{path[2]}.{layer}.{tensor}"
 
 
 def load_t5_encoder(encoder: nn.Module, config: DecoderConfig) -> None:

@@ -12,11 +12,12 @@ from lesioncap.app.cli.main import main
 from lesioncap.engine import Captioner, ModelError
 from lesioncap.engine.bundle.manifest import Bundle
 from lesioncap.engine.bundle.store import locate
+from lesioncap.engine.families.colitis.observed import LEVELS
 from lesioncap.models.checkpoint import load_bundle
 from lesioncap.models.config import BackboneConfig, DecoderConfig, LanguageConfig, SamConfig
 from lesioncap.models.pretrained import fetch
 from lesioncap.training.colitis.phantom import draw_phantom
-from PIL import Image
+from PIL import Image, ImageFilter
 
 # `python -m pytest` puts the checkout on the path, where our `kernels` folder would hide the one Transformers uses.
 sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != Path(__file__).resolve().parent.parent]
@@ -96,6 +97,27 @@ def data(tmp_path_factory):
             table.writerow(
                 [f"{index}.png", phantom.mes, f"{index}-mask.png", index // 2, "train" if index < 36 else "test"]
             )
+    return folder
+
+
+@pytest.fixture(scope="session")
+def read_data(tmp_path_factory):
+    """Phantoms with views, and two readings of their findings: 36 to train on, 12 to test on, a quarter blurred."""
+    folder = tmp_path_factory.mktemp("read")
+    labels = [["file", "mes", "view", "group", "split"]]
+    readings = [["file", "reader", *LEVELS, "bleeding_boxes", "ulceration_mask"]]
+    for index in range(48):
+        phantom, file, blurred = draw_phantom(300 + index, (0, 2, 3)[index % 3]), f"{index}.png", index % 4 == 3
+        Image.fromarray(phantom.frame).filter(ImageFilter.GaussianBlur(9 * blurred)).save(folder / file)
+        Image.fromarray(phantom.mask).save(folder / f"{index}-mask.png")
+        split = "train" if index < 36 else "test"
+        labels.append([file, "" if blurred else phantom.mes, "blur" if blurred else "ok", index // 2, split])
+        box = " ".join(f"{edge / 2.56:.1f}" for edge in Image.fromarray(phantom.mask).getbbox() or ())
+        levels = [LEVELS[name][level] for name, level in phantom.levels.items()]
+        readings += [[file, reader, *levels, box, f"{index}-mask.png"] for reader in ("" if blurred else "ab")]
+    for name, rows in (("labels.csv", labels), ("readings.csv", readings)):
+        with (folder / name).open("w", newline="") as table:
+            csv.writer(table).writerows(rows)
     return folder
 
 

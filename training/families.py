@@ -3,17 +3,17 @@
 The demo and calibration read this registry too, so a task, which needs PyTorch, is imported only on demand.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ..engine.frames import Frame
 from ..engine.registry import Registry
 from .augment import other_console, other_scope
-from .colitis.captions import all_templates, dual_templates
 from .colitis.phantom import phantom_benchmark_frame, phantom_frame
+from .colitis.text.templates import templates
 from .ivus.captions import plaque_templates
 from .ivus.simulator import simulated_benchmark_frame, simulated_frame
 
@@ -26,7 +26,7 @@ class TrainingFamily:
     task: Callable[[], type["TrainingTask"]]  # imports the task's class and returns it
     synthetic_frame: Callable[[int, int | None], Frame]  # takes an index, and a severity from 0 to 3 or None
     other_site: Callable[[np.ndarray, np.random.Generator], np.ndarray]  # a frame as other equipment might show it
-    templates: Callable[[Sequence[str]], list[str]]  # takes the model's labels, and returns its template captions
+    templates: Callable[[Any], list[str]]  # takes the model's configuration, and returns its template captions
     benchmark_frame: Callable[[], Frame] | None = None  # what `bench` times, if not the first synthetic frame
 
 
@@ -51,10 +51,10 @@ def _plaque_task() -> type["TrainingTask"]:
 TRAINING_FAMILIES = Registry(
     "training",
     {
-        "lux": TrainingFamily(_lux_task, phantom_frame, other_scope, all_templates, phantom_benchmark_frame),
-        "dual": TrainingFamily(_dual_task, phantom_frame, other_scope, dual_templates, phantom_benchmark_frame),
+        "lux": TrainingFamily(_lux_task, phantom_frame, other_scope, templates, phantom_benchmark_frame),
+        "dual": TrainingFamily(_dual_task, phantom_frame, other_scope, templates, phantom_benchmark_frame),
         "plaquecap": TrainingFamily(
-            _plaque_task, simulated_frame, other_console, lambda labels: plaque_templates(), simulated_benchmark_frame
+            _plaque_task, simulated_frame, other_console, lambda config: plaque_templates(), simulated_benchmark_frame
         ),
     },
 )

@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 IGNORED = -100
+_MAP_WEIGHT = 6  # most cells are plainly no lesion, so their mean cross-entropy is small beside Dice
 
 
 def grade_loss(logits: Tensor, target: Tensor, weights: Tensor) -> Tensor:
@@ -29,12 +30,29 @@ def caption_loss(logits: Tensor, targets: Tensor, smoothing: float) -> Tensor:
     return _mean(losses, targets.flatten() != IGNORED)
 
 
-def alignment_loss(scores: Tensor, mass: Tensor, targets: Tensor) -> Tensor:
-    """KL(token-to-lesion alignment || the regions' shares of the heat), averaged over tokens."""
-    prior = (mass / mass.sum(1, keepdim=True).clamp(min=1e-6)).clamp(min=1e-6).detach()
-    log_alignment = scores.log_softmax(2)
-    divergence = (log_alignment.exp() * (log_alignment - prior.log()[:, None])).sum(2)
-    return _mean(divergence, (targets != IGNORED) & (mass[:, :1] > 0))
+def ordinal_loss(logits: Tensor, target: Tensor) -> Tensor:
+    """Binary cross-entropy of cumulative logits against soft targets, which are negative where there is none."""
+    return _mean(F.binary_cross_entropy_with_logits(logits, target.clamp(min=0), reduction="none"), target >= 0)
+
+
+def view_loss(logits: Tensor, target: Tensor) -> Tensor:
+    return _mean(F.cross_entropy(logits, target, reduction="none", label_smoothing=0.02), target != IGNORED)
+
+
+def lesion_loss(logits: Tensor, target: Tensor) -> Tensor:
+    """Eq. 4 for each kind's map (batch, kinds, cells), with cross-entropy, which also learns from an empty one."""
+    logits, target = logits.flatten(0, 1), target.flatten(0, 1)
+    return _MAP_WEIGHT * ordinal_loss(logits, target) + localisation_loss(logits.sigmoid(), target.clamp(min=0))
+
+
+def alignment_loss(scores: Tensor, prior: Tensor) -> Tensor:
+    """The cross-entropy of each token's alignment (batch, tokens, keys) with its prior, where that is not all zero.
+
+    Words with a region are few, so they weigh as much together as the others, whose key is the last.
+    """
+    losses = -(prior * scores.log_softmax(2).clamp(min=-1e4)).sum(2)
+    counted, placed = prior.sum(2) > 0, prior[:, :, -1] == 0
+    return _mean(losses, counted & placed) + _mean(losses, counted & ~placed)
 
 
 def _mean(values: Tensor, counted: Tensor) -> Tensor:

@@ -39,6 +39,6 @@ def recurring_phrases(captions: Iterable[tuple[str | None, list[int]]], least: i
 def template_phrases(model: Network) -> list[list[int]]:
     """Returns the phrases of a model's template captions. They are no patient's words, so all are kept."""
     fields = model.manifest_fields()
-    texts = TRAINING_FAMILIES[model.config.family].templates(fields["labels"])
+    texts = TRAINING_FAMILIES[model.config.family].templates(model.config)
     encoded = model.tokenizer.encode_batch(texts, add_special_tokens=False)
     return recurring_phrases(((None, [*text.ids, fields["decoding"].end]) for text in encoded), least=1)

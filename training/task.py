@@ -14,7 +14,7 @@ from ..models.checkpoint import Header
 from ..models.network import Network
 from .recipes.fields import Phase, Recipe
 
-Seed = tuple[int, ...]
+Seed = tuple[int, ...]  # the recipe's seed, the phase's number and the epoch's
 
 
 class TrainingTask(ABC):
@@ -30,6 +30,7 @@ class TrainingTask(ABC):
     def __init__(self, recipe: Recipe, samples: list[Sample], validation: list[Sample], device: torch.device) -> None:
         self.recipe, self.samples, self.validation, self.device = recipe, samples, validation, device
         self.pseudo_captions: dict[int, str] | None = None
+        self.sample_captions: list[str] = []  # some that `validate` last wrote, for the log
 
     @abstractmethod
     def build(self, earlier: tuple[Network, set[str], Header] | None) -> None:
@@ -57,7 +58,10 @@ class TrainingTask(ABC):
 
     @abstractmethod
     def validate(self, name: str | None = None) -> dict[str, float | None]:
-        """Returns validation scores after an epoch of the named phase, or with no name at the end."""
+        """Returns validation scores after an epoch of the named phase, or with no name at the end.
+
+        Early stopping follows the one named `cider`.
+        """
 
     @abstractmethod
     def region_kind(self) -> RegionKind:

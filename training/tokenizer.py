@@ -61,7 +61,7 @@ def _with_characters(tokenizer: Tokenizer, texts: Sequence[str]) -> Tokenizer:
     return Tokenizer.from_str(json.dumps(fields))
 
 
-def check_captions(tokenizer: Tokenizer, captions: Sequence[tuple[Path, str, int]], max_tokens: int) -> None:
+def check_captions(tokenizer: Tokenizer, captions: Sequence[tuple[Path | str, str, int]], max_tokens: int) -> None:
     """Raises `InputError` unless the model can write every caption whole.
 
     Each entry is a frame's file, its caption, and the tokens that the decoder takes for it, with the end token.
@@ -75,9 +75,9 @@ def check_captions(tokenizer: Tokenizer, captions: Sequence[tuple[Path, str, int
                 f"The tokenizer cannot write {what} of the caption of {file}; reword it, or train afresh with "
                 'model.decoder.pretrained = "", whose tokenizer can write any text.'
             )
-    if long := [(tokens, file) for file, _, tokens in captions if tokens > max_tokens]:
-        tokens, file = max(long)
+    if long := [(tokens, str(file)) for file, _, tokens in captions if tokens > max_tokens]:
+        tokens, longest = max(long)
         raise InputError(
-            f"{len(long)} of {len(captions)} captions are over the limit of {max_tokens} tokens, and that of {file} "
+            f"{len(long)} of {len(captions)} captions are over the limit of {max_tokens} tokens, and that of {longest} "
             f"takes {tokens}; set model.decoder.max_tokens (and a refiner's) to {tokens} or more."
         )

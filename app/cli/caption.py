@@ -7,7 +7,8 @@ from functools import partial
 from itertools import islice
 from pathlib import Path
 
-from ...calibration.dataset import find_table, read_samples
+from ...calibration.dataset import read_samples
+from ...calibration.table import find_table
 from ...engine import Captioner, InputError, ModelError
 from ...engine.bundle.store import DEFAULT_MODEL
 from ...engine.frames import salvage_frames

@@ -1,22 +1,20 @@
-"""The commands that make, check and measure models.
+"""The commands that make and check models.
 
 Each takes the parsed arguments and returns an exit code, and imports its heavy libraries only when it runs.
 """
 
 import json
 from argparse import Namespace
-from pathlib import Path
 from typing import Any
 
 import msgspec
 import numpy as np
 
-from ...calibration.dataset import Sample, read_samples, select
+from ...calibration.dataset import read_samples, select
 from ...calibration.quantization.config import QuantizationConfig
 from ...engine.backends.cuda.engines import ENGINES, Engines
 from ...engine.bundle.manifest import CALIBRATION, SUITABILITY, Bundle
 from ...engine.result import NOTICE
-from ...training.colitis.grammar_errors import inject_grammar_errors
 from ...training.families import TRAINING_FAMILIES
 from ...training.synthetic import synthetic_frame, write_simulated
 from . import models
@@ -31,7 +29,9 @@ def train(args: Namespace) -> int:
     from ...training.recipes.reader import read_recipe
     from ...training.trainer import train
 
-    train(read_recipe(args.recipe), args.data, args.out, args.device, args.overwrite, args.start)
+    recipe = read_recipe(args.recipe)
+    recipe = msgspec.structs.replace(recipe, caveat=args.caveat or recipe.caveat)
+    train(recipe, args.data, args.out, args.device, args.overwrite, args.start)
     print(f"Wrote {args.out}. Next: lesioncap export {args.out} --out BUNDLE")
     return 0
 
@@ -55,7 +55,7 @@ def calibrate(args: Namespace) -> int:
     require("calibrate", "calibrate")
     from ...calibration.calibrate import calibrate
 
-    samples, rng = _samples(args.data, args.split, "train"), np.random.default_rng(0)
+    samples, rng = select(read_samples(args.data), args.split or "train"), np.random.default_rng(0)
     source = Bundle.open(models.resolve(args.model, "fp32"))
     family = source.manifest.family
     config = calibrate(
@@ -121,6 +121,7 @@ def info(args: Namespace) -> int:
         **{
             name: getattr(manifest, name) for name in ("name", "family", "format", "precision", "labels", "region_kind")
         },
+        **{name: manifest.model[name] for name in ("findings", "lesions", "views") if manifest.model.get(name)},
         "folder": str(bundle.folder),
         "megabytes": round(sum(bundle.path(name).stat().st_size for name in manifest.files) / 1e6, 1),
         "stages": list(manifest.stages),
@@ -134,6 +135,7 @@ def info(args: Namespace) -> int:
         "preprocessing": preprocessing,
         "decoding": msgspec.to_builtins(manifest.decoding),
         "provenance": manifest.provenance,
+        **({"caveat": manifest.caveat} if manifest.caveat else {}),
         "notice": NOTICE,
     }
     if args.json:
@@ -141,31 +143,6 @@ def info(args: Namespace) -> int:
     else:
         show(summary)
     return 0
-
-
-def evaluate(args: Namespace) -> int:
-    require("evaluate", "evaluate")
-    from ...calibration.evaluation.evaluate import evaluate
-
-    samples, rng = _samples(args.data, args.split, "test"), np.random.default_rng(0)
-    evaluation = evaluate(
-        models.load(args), samples, args.beams, lambda text: inject_grammar_errors(text, int(rng.integers(1, 4)), rng)
-    )
-    split = "/".join(sorted({sample.split or "all" for sample in samples}))
-    if args.json:
-        print(json.dumps({"model": args.model, "split": split, **msgspec.to_builtins(evaluation), "notice": NOTICE}))
-        return 0
-    print(f"{args.model} on {evaluation.frames} frames ({split})\n{'metric':26}value  95% interval    frames")
-    for name, estimate in evaluation.metrics.items():
-        value, low, high = ("  n/a" if x is None else f"{x:.3f}" for x in (estimate.value, estimate.low, estimate.high))
-        print(f"{name:26}{value}  {low} to {high}  {estimate.frames:6}")
-    show({f"labelled {label}, predicted": row for label, row in evaluation.confusion.items()})
-    print(NOTICE)
-    return 0
-
-
-def _samples(data: Path, split: str | None, default: str) -> list[Sample]:
-    return select(read_samples(data), split or default)
 
 
 def _quantization_summary(config: QuantizationConfig) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from importlib.util import find_spec
 from ...engine.errors import LesioncapError
 
 _CALIBRATE = ("onnx", "onnx_ir")
-_EVALUATE = ("sklearn", "nltk", "pycocoevalcap", "sacrebleu")
+_EVALUATE = ("nltk", "pycocoevalcap")
 _EXPORT = (*_CALIBRATE, "torch", "onnxscript", "huggingface_hub", "psutil")
 MODULES = {
     "bench": (*_EXPORT, "ctranslate2", "matplotlib", "transformers"),

@@ -134,6 +134,7 @@ def _parser() -> ArgumentParser:
     sub.add_argument("recipe", metavar="RECIPE", help="a built-in recipe, such as lux-mini, or a TOML file")
     sub.add_argument("--device", choices=("auto", "cpu", "cuda"), default="auto")
     sub.add_argument("--start", type=Path, metavar="CHECKPOINT", help="train this checkpoint further")
+    sub.add_argument("--caveat", metavar="TEXT", help="a sentence on its labels, for every record and report")
     data(sub, required=False)
     output(sub, "checkpoint")
 
@@ -144,7 +145,11 @@ def _parser() -> ArgumentParser:
     sub.add_argument("--seed", type=values.positive, default=10_000, help="of the first frame (default: 10000)")
 
     sub = command("export", "commands", "Make a float bundle, checked against PyTorch stage by stage.")
-    sub.add_argument("model", metavar="NAME|CHECKPOINT", help="a reference model, a checkpoint or a float bundle")
+    sub.add_argument(
+        "model",
+        metavar="NAME|CHECKPOINT",
+        help="a reference model, a checkpoint, a .resume file or a float bundle",
+    )
     sub.add_argument("--precision", choices=("fp32", "fp16"), default="fp32", help="fp16 is for GPUs (default: fp32)")
     sub.add_argument("--compact", action="store_true", help="store an fp32 bundle's weights as float16")
     output(sub, "bundle")
@@ -178,10 +183,19 @@ def _parser() -> ArgumentParser:
     model(sub)
     as_json(sub)
 
-    sub = command("evaluate", "commands", "Measure a model on labelled data, with bootstrap intervals.")
+    sub = command("evaluate", "evaluate", "Measure a model on labelled data, with bootstrap intervals.")
     sub.add_argument("--beams", type=values.positive, help="1 is greedy search (default: 1)")
     model(sub)
     data(sub, "test")
+    about = "only the frames with this value in labels.csv; repeat it for more"
+    sub.add_argument("--where", action="append", default=[], metavar="COLUMN=VALUE", help=about)
+    sub.add_argument("--against", metavar="MODEL", help="also give each metric's difference from this model's, paired")
+    about = "also measure how a thumbnail, a third of the exposure and H.264 change the grades"
+    sub.add_argument("--robustness", action="store_true", help=about)
+    sub.add_argument(
+        "--out", type=Path, metavar="FILE", help="write each frame's labels and record here, as JSON lines"
+    )
+    sub.add_argument("--overwrite", action="store_true", help="replace that file if it is already there")
     as_json(sub)
     runtime(sub)
 

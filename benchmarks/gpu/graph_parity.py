@@ -45,20 +45,21 @@ def _spiral(grid: int) -> np.ndarray:
 
 
 @torch.no_grad()
-def check_kernels(run: Runner, config: GraphConfig, grid: int, width: int, half: bool) -> float:
+def check_kernels(run: Runner, config: GraphConfig, grid: int, width: int, half: bool, kinds: int = 1) -> float:
     """Returns the largest error of the nodes, or raises. The reference is fp32 on the same rounded weights."""
     generator, real = torch.Generator().manual_seed(0), torch.float16 if half else torch.float32
-    stage, maps = GraphStage(config, grid, width).eval(), heat_maps(grid)
+    stage, maps = GraphStage(config, grid, width, kinds).eval(), heat_maps(grid)
     for parameter in stage.parameters():
         parameter.copy_((torch.randn(parameter.shape, generator=generator) * 0.1).to(real))
     visual = torch.randn(len(maps), grid * grid, width, generator=generator)
     opposed = visual[list(maps).index("negative cosines")]
     opposed.copy_(opposed[0] * torch.linspace(1, -1, grid * grid)[:, None])
     visual, heat = visual.to(real), torch.from_numpy(np.stack(list(maps.values())))
+    heat = torch.cat([heat.roll(kind, 0) for kind in range(kinds)], 1)  # each case meets another as its second map
     wanted = dict(zip(LesionGraph._fields, (t.numpy() for t in stage(visual.float(), heat)), strict=True))
 
     settings = (config.threshold, config.sigma, config.spatial_weight, config.cosine_weight)
-    kernels = GraphKernels(grid, config.nodes, width, config.hidden, half, *settings)
+    kernels = GraphKernels(grid, config.nodes, width, config.hidden, half, *settings, kinds)
     got = {name: np.full_like(values, -7) for name, values in wanted.items()}
     state = {f"graph.{name}": value.numpy() for name, value in stage.state_dict().items()}
     run(kernels, kernels.weights(state), {"visual": visual.numpy(), "heat": heat.numpy(), **got})

@@ -37,7 +37,7 @@ def check_a_b_a(pipeline: Pipeline, first: np.ndarray, second: np.ndarray) -> No
 def check_graph_kernels(config: Any) -> dict[str, float]:
     """The largest error of the fused graph stage on the GPU, for a LUX configuration, in each precision."""
     check = partial(check_kernels, _launch, config.graph, config.preprocessing.grid, config.decoder.width)
-    return {"fp16": check(True), "fp32": check(False)}
+    return {"fp16": check(True, config.maps), "fp32": check(False, config.maps)}
 
 
 def _launch(kernels: GraphKernels, weights: Mapping[str, np.ndarray], tensors: Arrays) -> None:

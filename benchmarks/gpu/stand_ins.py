@@ -19,7 +19,7 @@ from ...models.config import Config, DecoderConfig
 from ...models.families import build_network
 from ...models.network import Network
 from ...models.stages import pairs
-from ...training.colitis.captions import all_templates
+from ...training.families import TRAINING_FAMILIES
 from ...training.tokenizer import make_tokenizer
 
 # With the grade before it, about as many tokens as a reference model's caption has.
@@ -35,7 +35,7 @@ def stand_in(
     Without `onnx` no stage is exported, and only the PyTorch back end can run the bundle.
     """
     torch.manual_seed(0)
-    texts = [*all_templates(("0-1", "2", "3"), True), _CAPTION] * 5
+    texts = [*TRAINING_FAMILIES[config.family].templates(config), _CAPTION] * 5
     tokenizer = make_tokenizer(DecoderConfig(None, vocabulary=config.decoder.vocabulary), texts)
     with torch.device(device):
         model = build_network(config, tokenizer).finalize()

@@ -1,17 +1,22 @@
-"""The colitis families' results against a data folder's grades, masks and captions."""
+"""The colitis families' results against a data folder's views, grades, findings, masks and captions."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from ...engine.bundle.manifest import Manifest
 from ...engine.families.colitis.dual import DualPipeline
 from ...engine.families.colitis.findings import findings
-from ...engine.families.colitis.pipeline import POSITIONS, grade_prefix
+from ...engine.families.colitis.observed import FINDING_OF_TERM
+from ...engine.families.colitis.pipeline import POSITIONS, UNUSABLE_VIEWS, USABLE, grade_prefix
+from ...engine.families.colitis.prompt import parse_grade, without_reported
 from ...engine.families.regions import fill
-from ...engine.frames import read_frame
+from ...engine.frames import Frame, read_frame
+from ...engine.result import Result
 from ..dataset import Sample
+from .findings import add_findings
 from .metrics import Statistic, kappa, mean_of, overlap
+from .recordings import dimmed, h264, with_thumbnail
 from .results import Captioned, Evaluation, Pairs
 
 
@@ -21,10 +26,15 @@ def check_grades(sample: Sample, manifest: Manifest) -> None:
 
 
 def evaluate_colitis(evaluation: Evaluation, captioned: Captioned) -> None:
-    """Adds the metrics of grades, regions and captions that the labels allow."""
-    _add_grades(evaluation, captioned.pairs, captioned.pipeline.manifest.labels)
+    """Adds the metrics of views, grades, findings, regions and captions that the labels allow."""
+    manifest = captioned.pipeline.manifest
+    _add_views(evaluation, [*captioned.pairs, *captioned.refused])
+    _add_grades(evaluation, captioned.pairs, manifest.labels)
+    add_findings(evaluation, captioned.pairs, manifest.model.get("findings", ()))
+    evaluation.add_means([(sample, _consistency(result)) for sample, result in captioned.pairs if result.observed])
     _add_regions(evaluation, captioned.pairs)
     _add_captions(evaluation, captioned.pairs)
+    _add_robustness(evaluation, captioned)
 
 
 def evaluate_dual(evaluation: Evaluation, captioned: Captioned) -> None:
@@ -50,15 +60,59 @@ def finding_statistics(captions: Sequence[str], references: Sequence[str]) -> di
     }
 
 
+def _add_views(evaluation: Evaluation, pairs: Pairs) -> None:
+    rows = []
+    for sample, result in pairs:
+        scores: dict[str, float] = {}
+        if sample.view == USABLE:
+            scores["usable_graded"] = result.status == "ok"
+        if sample.view in UNUSABLE_VIEWS:
+            scores[f"{sample.view}_refused"] = result.status != "ok"
+            if result.status != "ok":
+                scores["right_reason"] = result.reason == UNUSABLE_VIEWS[sample.view]
+        if sample.view == "polyp" or (sample.view and sample.mes == (0,)):
+            scores["no_colitis_called_2_or_3"] = bool(result.grade and min(parse_grade(result.grade.label) or [0]) >= 2)
+        rows.append((sample, scores))
+    evaluation.add_means(rows)
+
+
+def _consistency(result: Result) -> dict[str, float]:
+    complete = result.finish_reason == "end" and all((result.observed or {}).values())
+    return {"every_finding_stated": complete, "conflicts": bool(result.conflicts)}
+
+
+def _add_robustness(evaluation: Evaluation, captioned: Captioned) -> None:
+    """Adds, for each change to the usable frames, the share that is then refused, and the share of grades that move."""
+    pairs = [(sample, result) for sample, result in captioned.pairs if sample.usable]
+    if captioned.recaption is None or not pairs:
+        return
+    others = [pairs[index][0].file for index in np.random.default_rng(0).permutation(len(pairs))]
+    changes: dict[str, Callable[[np.ndarray, int], np.ndarray]] = {
+        "thumbnail": lambda frame, row: with_thumbnail(frame, read_frame(others[row])),
+        "third_exposure": lambda frame, row: dimmed(frame, 1 / 3),
+        "h264": lambda frame, row: h264(frame, crf=28),
+    }
+    for name, change in changes.items():
+        frames = (Frame(change(read_frame(sample.file), row)) for row, (sample, _) in enumerate(pairs))
+        rows = []
+        for (sample, before), after in zip(pairs, captioned.recaption(frames), strict=True):
+            scores: dict[str, float] = {f"{name}_refused": after.status != "ok"}
+            if before.grade and after.grade:
+                scores[f"{name}_grade_changed"] = before.grade.label != after.grade.label
+            rows.append((sample, scores))
+        evaluation.add_means(rows)
+
+
 def _add_grades(evaluation: Evaluation, pairs: Pairs, labels: Sequence[str]) -> None:
-    graded = [(s, r.grade.label) for s, r in pairs if r.grade and s.target(labels).max() == 1]  # none in between
+    """Scores the experts' grades, other than those between two labels."""
+    graded = [(s, r.grade.label) for s, r in pairs if r.grade and s.by_expert and s.target(labels).max() == 1]
     if not graded:
         return
     truth = np.array([sample.target(labels).argmax() for sample, _ in graded])
     predicted = np.array([labels.index(label) for _, label in graded])
     statistics = {
         "accuracy": mean_of(truth == predicted),
-        "quadratic_kappa": lambda rows: kappa(truth[rows], predicted[rows], len(labels)),
+        "quadratic_kappa": lambda rows: kappa(truth[rows], predicted[rows]),
     }
     evaluation.add([sample for sample, _ in graded], statistics)
     for index, label in enumerate(labels):
@@ -69,11 +123,7 @@ def _add_grades(evaluation: Evaluation, pairs: Pairs, labels: Sequence[str]) -> 
 
 
 def _add_regions(evaluation: Evaluation, pairs: Pairs) -> None:
-    placed = {}
-    for sample, result in pairs:
-        named = [position for position in POSITIONS if f"the {position} of the field" in (result.caption or "")]
-        if named:
-            placed[sample] = named == [region.position for region in result.regions[:1]]
+    placed = {sample: agrees for sample, result in pairs if (agrees := _positions_agree(result)) is not None}
     if placed:
         evaluation.add(list(placed), {"position_agreement": mean_of(list(placed.values()))})
 
@@ -85,6 +135,19 @@ def _add_regions(evaluation: Evaluation, pairs: Pairs) -> None:
     if scores:
         dice, iou = zip(*scores.values(), strict=True)
         evaluation.add(list(scores), {"dice": mean_of(dice), "iou": mean_of(iou)})
+
+
+def _positions_agree(result: Result) -> bool | None:
+    """Whether each position in a template caption is that of its kind's heaviest region. None if it names none."""
+    heaviest = {region.kind: region.position for region in reversed(result.regions)}
+    checks = []
+    for sentence in without_reported(result.caption or "").split(". "):
+        for position in POSITIONS:
+            if f"the {position} of the field" in sentence:
+                checks.append([position] == [region.position for region in result.regions[:1]])
+            elif result.observed and sentence.rstrip(".").endswith(f" in the {position}"):
+                checks += [heaviest.get(FINDING_OF_TERM.get(term, "")) == position for term in findings(sentence)]
+    return all(checks) if checks else None
 
 
 def _add_captions(evaluation: Evaluation, pairs: Pairs) -> None:

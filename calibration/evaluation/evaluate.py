@@ -1,6 +1,7 @@
 """A model's metrics on a data folder, for whatever labels the data has."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from tqdm import tqdm
 
@@ -16,11 +17,12 @@ def evaluate(
     samples: Sequence[Sample],
     beams: int | None = None,
     corrupt: Callable[[str], str] | None = None,
+    robustness: bool = False,
 ) -> Evaluation:
     """Captions the samples, and returns the metrics of the model's family.
 
-    Frames that fail the suitability check count in `suitable` and in nothing else. `corrupt` plants grammar errors
-    in a caption, to measure a refiner.
+    Frames that fail the suitability check count only in the metrics of refusals. `corrupt` plants grammar errors
+    in a caption, to measure a refiner. `robustness` captions each frame again as recordings would change it.
     """
     pipeline = captioner.pipeline
     family = CALIBRATION_FAMILIES[pipeline.manifest.family]
@@ -29,8 +31,10 @@ def evaluate(
             family.check_labels(sample, pipeline.manifest)
     results = captioner.caption_many((sample.frame(pipeline.options) for sample in samples), beams=beams)
     pairs = list(zip(samples, tqdm(results, "evaluate", len(samples), disable=None, leave=False), strict=True))
-    evaluation = Evaluation(len(samples))
+    evaluation = Evaluation(len(samples), results=[result for _, result in pairs])
     evaluation.add(samples, {"suitable": mean_of([result.status == "ok" for _, result in pairs])})
     suitable = [(sample, result) for sample, result in pairs if result.status == "ok"]
-    family.evaluate(evaluation, Captioned(pipeline, suitable, corrupt))
+    refused = [(sample, result) for sample, result in pairs if result.status != "ok"]
+    recaption = partial(captioner.caption_many, beams=beams) if robustness else None
+    family.evaluate(evaluation, Captioned(pipeline, suitable, corrupt, refused, recaption))
     return evaluation

@@ -43,12 +43,12 @@ def mean_of(values: Sequence[float] | np.ndarray) -> Statistic:
     return lambda rows: float(array[rows].mean())
 
 
-def kappa(truth: np.ndarray, predicted: np.ndarray, labels: int) -> float:
+def kappa(truth: np.ndarray, predicted: np.ndarray) -> float:
     """Returns the quadratic weighted kappa of two arrays of label indices, or NaN where only one label occurs."""
-    from sklearn.metrics import cohen_kappa_score  # `calibrate` imports this module, and needs no scikit-learn
-
-    with warnings.catch_warnings(action="ignore"):
-        return float(cohen_kappa_score(truth, predicted, labels=np.arange(labels), weights="quadratic"))
+    if not len(truth):
+        return np.nan
+    by_chance = truth.var() + predicted.var() + (truth.mean() - predicted.mean()) ** 2
+    return float(1 - np.square(truth - predicted).mean() / by_chance) if by_chance else np.nan
 
 
 def overlap(truth: np.ndarray, predicted: np.ndarray) -> tuple[float, float]:

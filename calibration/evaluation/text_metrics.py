@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 import numpy as np
 from nltk.translate.meteor_score import single_meteor_score
+from pycocoevalcap.bleu.bleu_scorer import cook_refs, cook_test
 from pycocoevalcap.cider.cider import Cider
 from pycocoevalcap.rouge.rouge import Rouge
-from sacrebleu import BLEU
 
 from .metrics import Statistic, mean_of
 
@@ -20,8 +20,8 @@ class _NoSynonyms:
 
 
 def words(text: str) -> str:
-    """Returns the text in lower case, with no punctuation but hyphens."""
-    return " ".join(re.findall(r"\w+(?:-\w+)*", text.lower()))
+    """Returns the text in lower case, with no punctuation but that within a word, as in `0-1` or `2.5`."""
+    return " ".join(re.findall(r"\w+(?:(?:[-/]|(?<=\d)[.,](?=\d))\w+)*", text.lower()))
 
 
 def cider(captions: Sequence[str], references: Sequence[Sequence[str]]) -> np.ndarray:
@@ -31,19 +31,28 @@ def cider(captions: Sequence[str], references: Sequence[Sequence[str]]) -> np.nd
 
 
 def caption_statistics(captions: Sequence[str], references: Sequence[str]) -> dict[str, Statistic]:
-    """Returns BLEU-4, ROUGE-L, METEOR and CIDEr-D by name, given one reference for each caption."""
+    """Returns BLEU-4, ROUGE-L and CIDEr-D as pycocoevalcap has them, given one reference for each caption.
+
+    `meteor_nltk` is the first METEOR, of 2005. The papers report version 1.5, which needs Java and scores about half.
+    """
     pairs = [(words(caption), words(reference)) for caption, reference in zip(captions, references, strict=True)]
-    scorer, wordnet = BLEU(tokenize="none", effective_order=True), _NoSynonyms()
-    sentences = [scorer.sentence_score(caption, [reference]) for caption, reference in pairs]
-    ngrams = np.array([[s.sys_len, s.ref_len, *s.counts, *s.totals] for s in sentences])
+    wordnet = _NoSynonyms()
+    counted = [cook_test(caption, cook_refs([reference]), eff="closest") for caption, reference in pairs]
+    lengths, matched, written = (
+        np.array([[count["testlen"], count["reflen"]] for count in counted]),
+        np.array([count["correct"] for count in counted]),
+        np.array([count["guess"] for count in counted]),
+    )
 
     def bleu(rows: np.ndarray) -> float:
-        length, reference_length, *counts = ngrams[rows].sum(0).tolist()
-        return BLEU.compute_bleu(counts[:4], counts[4:], length, reference_length).score / 100
+        """The corpus's score from its captions' counts, since the scorer itself would count anew for each resample."""
+        length, reference_length = lengths[rows].sum(0)
+        precisions = matched[rows].sum(0) / written[rows].sum(0).clip(1)
+        return float(precisions.prod() ** 0.25 * np.exp(min(1 - reference_length / max(length, 1), 0)))
 
     return {
         "bleu_4": bleu,
         "rouge_l": mean_of([Rouge().calc_score([caption], [reference]) for caption, reference in pairs]),
-        "meteor": mean_of([single_meteor_score(r.split(), c.split(), wordnet=wordnet) for c, r in pairs]),
+        "meteor_nltk": mean_of([single_meteor_score(r.split(), c.split(), wordnet=wordnet) for c, r in pairs]),
         "cider": mean_of(cider(captions, [[reference] for reference in references])),
     }

@@ -72,7 +72,7 @@ def _run(pipeline: Pipeline, inputs: Sequence[Any]) -> list[ModelOutput]:
     params = DecodingParams(pipeline.manifest.decoding.max_tokens, drafts=True)
     batch, outputs = pipeline.backend.rows, []
     for start in range(0, len(inputs), batch):
-        for output in pipeline.infer(inputs[start : start + batch], params):
+        for output in pipeline.infer(inputs[start : start + batch], params, check_suitability=False):
             outputs.append(replace(output, sequences=[_with_copied_inputs(sequence) for sequence in output.sequences]))
     return outputs
 

@@ -134,8 +134,14 @@ def _search_error(pipeline: Pipeline, sequence: TokenSequence) -> float:
 def _check_evidence(pipeline: Pipeline, case: Case, row: range) -> None:
     probabilities, heat = pipeline.evidence(row)
     _require(pipeline, case, "grade probability", np.abs(probabilities - case.probabilities).max(initial=0))
-    if not case.probabilities or probabilities.argmax() == np.argmax(case.probabilities):
+    if _decisions(pipeline, probabilities) == _decisions(pipeline, np.array(case.probabilities)):
         _require(pipeline, case, "map", np.abs(heat - case.heat).mean())
+
+
+def _decisions(pipeline: Pipeline, probabilities: np.ndarray) -> tuple[list[int], list[bool]]:
+    """The likeliest grade, if there are grades, and which further probabilities pass a half. Maps follow them."""
+    grades, others = np.split(probabilities, [len(pipeline.manifest.labels)])
+    return np.argsort(-grades)[:1].tolist(), (others > 0.5).tolist()
 
 
 def _require(pipeline: Pipeline, case: Case, what: str, error: float) -> None:

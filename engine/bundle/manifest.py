@@ -66,6 +66,7 @@ class Manifest(Settings, frozen=True):
     provenance: dict[str, Any]  # for people to read
     files: dict[FileName, str] = msgspec.field(default_factory=dict)  # SHA-256
     template_captions: bool = False  # it was trained on captions that were written by rule
+    caveat: str = ""  # what a reader of its results must know of its labels
 
     @property
     def decoders(self) -> list[str]:

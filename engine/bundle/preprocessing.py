@@ -10,6 +10,7 @@ class Preprocessing(Settings, frozen=True):
     grid: Size = 16  # side of its feature map
     detail: Size | None = None  # shrink to this first, to show no finer detail than the training frames had
     find_field: bool = True
+    exposure: Positive | None = None  # scale the pixels so that the field has this mean red, of 255
     histogram: list[list[float]] | None = None  # cumulative L, a and b histograms to match
     clahe: Positive | None = None  # clip limit
     gamma: Positive = 1.0

@@ -25,7 +25,8 @@ class TokenSequence:
     drafter: Drafter | None = None
     decoder: str = ""  # what its stages' names start with
     tokens: list[int] = field(default_factory=list)  # with the end token, if one came
-    regions: list[int] = field(default_factory=list)  # each token's likeliest
+    regions: list[int] = field(default_factory=list)  # each token's likeliest, as the step numbers them
+    region_of: dict[int, int] = field(default_factory=dict)  # those numbers' places in the result, if they have one
     log_probability: float | None = None  # of the tokens past the prefix, where the search computes it
     done: bool = False
 

@@ -65,7 +65,7 @@ class Pipeline(ABC, Generic[InputT]):
 
     @abstractmethod
     def evidence(self, row: range) -> tuple[np.ndarray, np.ndarray]:
-        """The first stage's answer, from 0 to 1: the grades' probabilities, if there are grades, and a map."""
+        """The first stage's answer, from 0 to 1: the probabilities of any grades and then any others, and its maps."""
 
     def check_options(self, options: Mapping[str, Any]) -> None:
         """Raises `InputError` for a value of one of the family's `options` that no frame could use."""
@@ -122,6 +122,13 @@ class Pipeline(ABC, Generic[InputT]):
         """Each token's text, with its region."""
         stream = DecodeStream(skip_special_tokens=True)
         return [Token(stream.step(self.tokenizer, t) or "", r) for t, r in zip(tokens, regions, strict=False)]
+
+    def as_written(self, sequences: Sequence[TokenSequence]) -> dict[str, str]:
+        """A result's `raw_caption` and `finish_reason`, from the first decoder's sequences."""
+        captions = [sequence.tokens for sequence in sequences if not sequence.decoder]
+        ended = all(tokens[-1] == self.manifest.decoding.end for tokens in captions)
+        text = " ".join(self.tokenizer.decode(tokens).strip() for tokens in captions)
+        return {"raw_caption": text, "finish_reason": "end" if ended else "length"}
 
     def so_far(self, sequences: Sequence[TokenSequence]) -> list[list[Token]]:
         """The text of each caption that is being written."""

@@ -1,13 +1,15 @@
-// LUX's graph stage in three launches: heat map to nodes, then each GCN layer. models/colitis/graph.py is the reference.
+// LUX's graph stage in three launches: maps to nodes, then each GCN layer. models/colitis/graph.py is the reference.
 //
-// The compiler defines GRID, NODES, WIDTH, HIDDEN, HALF, THRESHOLD, SIGMA, SPATIAL_WEIGHT and COSINE_WEIGHT.
+// The compiler defines GRID, NODES, MAPS, WIDTH, HIDDEN, HALF, THRESHOLD, SIGMA, SPATIAL_WEIGHT and
+// COSINE_WEIGHT. A frame has MAPS maps, one for each kind of lesion, and each has an equal run of the nodes.
 // A block makes TILE columns of one frame (blockIdx.y), so that a lone frame still spreads over many SMs.
 // What all of a frame's blocks need, the regions or the edges, each works out for itself: that is cheaper
 // than another launch. Sums are fp32 and in a fixed order, so a frame's result never varies.
 #include "intrinsics.cuh"
 
 constexpr int THREADS = 256, TILE = 32, SLICES = THREADS / TILE;
-constexpr int CELLS = GRID * GRID, UNLIT = CELLS;
+constexpr int CELLS = GRID * GRID, UNLIT = CELLS, RUN = NODES / MAPS;
+static_assert(NODES % MAPS == 0, "the maps share the nodes equally");
 static_assert(CELLS <= THREADS && NODES <= SLICES && GRID % 2 == 0, "a thread for each cell and each output");
 
 #if !HALF
@@ -46,27 +48,30 @@ __device__ inline int connect(int* labels, bool lit) {
 }
 
 // Adds up the slices' shares of a tile. Thread (slice n, column) gets node n's sum.
-__device__ inline float gather(const float (&share)[NODES], float (&partial)[SLICES][NODES][TILE]) {
+template <int COUNT>
+__device__ inline float gather(const float (&share)[COUNT], float (&partial)[SLICES][COUNT][TILE]) {
   const int slice = threadIdx.x / TILE, lane = threadIdx.x % TILE;
 #pragma unroll
-  for (int n = 0; n < NODES; ++n) partial[slice][n][lane] = share[n];
+  for (int n = 0; n < COUNT; ++n) partial[slice][n][lane] = share[n];
   __syncthreads();
   float sum = 0;
-  if (slice < NODES)
+  if (slice < COUNT)
     for (int s = 0; s < SLICES; ++s) sum += partial[s][slice][lane];
   return sum;
 }
 
-// Thresholding, connected regions, the heaviest NODES of them, and eq. 5. `x` is (WIDTH, NODES) a frame.
+// Thresholding, connected regions, the heaviest RUN of them, and eq. 5. `x` is (WIDTH, NODES) a frame.
+// Here blockIdx.y counts maps, not frames.
 extern "C" __global__ void __launch_bounds__(THREADS)
     pool_regions(const real* visual, const float* heat, float* x, float* centroids, float* mass, int* owner, int* zone) {
   __shared__ int labels[CELLS], ranks[CELLS], owners[CELLS];
-  __shared__ float heats[CELLS], masses[CELLS], regions[NODES][4], partial[SLICES][NODES][TILE];
-  const int t = threadIdx.x, frame = blockIdx.y, cell = row_of(t) * GRID + column_of(t);
+  __shared__ float heats[CELLS], masses[CELLS], regions[RUN][4], partial[SLICES][RUN][TILE];
+  const int t = threadIdx.x, map = blockIdx.y, frame = map / MAPS, first_node = map % MAPS * RUN;
+  const int cell = row_of(t) * GRID + column_of(t);
 
-  const float own = t < CELLS ? heat[frame * CELLS + cell] : 0;
+  const float own = t < CELLS ? heat[map * CELLS + cell] : 0;
   if (t < CELLS) heats[cell] = own;
-  if (t < NODES * 4) regions[t / 4][t % 4] = 0;
+  if (t < RUN * 4) regions[t / 4][t % 4] = 0;
   const int label = connect(labels, t < CELLS && own > THRESHOLD);
 
   const bool speaks = t < CELLS && label == t;  // a region's first cell speaks for it
@@ -83,17 +88,17 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   if (speaks) {
     int rank = 0;
     for (int i = 0; i < CELLS; ++i) rank += masses[i] > total || (masses[i] == total && i < t);
-    ranks[t] = rank < NODES ? rank : -1;
-    if (rank < NODES) regions[rank][0] = total, regions[rank][1] = area, regions[rank][2] = columns, regions[rank][3] = rows;
+    ranks[t] = rank < RUN ? rank : -1;
+    if (rank < RUN) regions[rank][0] = total, regions[rank][1] = area, regions[rank][2] = columns, regions[rank][3] = rows;
   }
   __syncthreads();
   if (t < CELLS) owners[cell] = label == UNLIT ? -1 : ranks[label];
   __syncthreads();
 
-  if (blockIdx.x == 0 && t < CELLS) owner[frame * CELLS + t] = owners[t];
-  if (blockIdx.x == 0 && t < NODES) {
+  if (blockIdx.x == 0 && t < CELLS) owner[map * CELLS + t] = owners[t] < 0 ? -1 : first_node + owners[t];
+  if (blockIdx.x == 0 && t < RUN) {
     // Twice the sums of the cells' centres, so that the thirds are found in whole numbers.
-    const int size = regions[t][1], span = 2 * GRID * max(size, 1), node = frame * NODES + t;
+    const int size = regions[t][1], span = 2 * GRID * max(size, 1), node = map * RUN + t;
     const int across = 2 * int(regions[t][2]) + size, down = 2 * int(regions[t][3]) + size;
     mass[node] = regions[t][0];
     zone[node] = 3 * (3 * down / span) + 3 * across / span;
@@ -101,16 +106,17 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   }
 
   const int slice = t / TILE, column = blockIdx.x * TILE + t % TILE;
-  float share[NODES] = {};
+  float share[RUN] = {};
   if (column < WIDTH)
 #pragma unroll 8
     for (int i = slice; i < CELLS; i += SLICES) {
       const float value = heats[i] * widen(visual[(size_t(frame) * CELLS + i) * WIDTH + column]);
 #pragma unroll
-      for (int n = 0; n < NODES; ++n) share[n] += owners[i] == n ? value : 0;
+      for (int n = 0; n < RUN; ++n) share[n] += owners[i] == n ? value : 0;
     }
   const float sum = gather(share, partial);
-  if (slice < NODES && column < WIDTH) x[(frame * WIDTH + column) * NODES + slice] = sum / fmaxf(regions[slice][1], 1);
+  if (slice < RUN && column < WIDTH)
+    x[(frame * WIDTH + column) * NODES + first_node + slice] = sum / fmaxf(regions[slice][1], 1);
 }
 
 // Eq. 6 and its symmetric normalisation, from nodes in shared memory.

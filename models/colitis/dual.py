@@ -17,8 +17,9 @@ from ..layers.resnet import Backbone
 from ..layers.t5 import MEMORY_GAIN, Decoder, KeyValue, TextEncoder, alignment, memory_table
 from ..network import Network
 from ..stages import Stage, Table, decoder_stages, flatten, pairs
-from .encoder import Grader, Grading, Pixels, projection
+from .encoder import Grader, Pixels, projection
 from .graph import ZONES, Regions
+from .heads import LevelCodes, levels_of
 from .rounding import round_backbone
 
 
@@ -41,25 +42,39 @@ class FeatureBranch(nn.Module):
         nn.init.constant_(self.norm.weight, MEMORY_GAIN / 2)
         self.rows, self.columns = (nn.Parameter(torch.randn(grid, width) * MEMORY_GAIN / 4) for _ in range(2))
         # The norm cancels the scale that the heat map gives a cell, which is all that would tell where it peaks.
-        codes = torch.randn(ZONES + 3, width) * MEMORY_GAIN / 2
+        codes = torch.randn(config.maps * (ZONES + 3), width) * MEMORY_GAIN / 2
         self.codes = nn.Parameter(codes) if config.region_code else None
-        self.regions = Regions(config.graph, grid)
+        self.regions = Regions(config.graph, grid, config.maps)
+        self.level_codes = LevelCodes(len(config.findings), width) if config.findings else None
 
-    def forward(self, image: Tensor, heat: Tensor) -> Features:
-        """Takes a uint8 image and the grading branch's heat map. Returns the visual tokens and the regions."""
+    def forward(self, image: Tensor, heat: Tensor, maps: Tensor, levels: Tensor | None) -> Features:
+        """Takes a uint8 image and what the grading branch found. Returns the visual tokens and the regions."""
+        return self.with_codes(self.tokens(image, heat), maps, levels)
+
+    def tokens(self, image: Tensor, heat: Tensor) -> Tensor:
         dtype = self.backbone.stem.convolution.weight.dtype
         attended = self.backbone(self.pixels.normalise(image, dtype))[-1].permute(0, 2, 3, 1).flatten(1, 2)
         x = self.norm(self.fusion(self.modulate(attended, heat).to(dtype)).float())
-        x = x + (self.rows[:, None] + self.columns).flatten(0, 1)
-        members = self.regions(heat.detach(), dtype)
-        mass, zone = (members * heat[:, None]).sum(2), self.regions.zones(self.regions.centroids(members))
-        if self.codes is not None:  # the heaviest region's zone, and whether there are no regions, one or more
-            count = (mass[:, :2] > 0).sum(1, keepdim=True)
-            x = (
-                x
-                + F.embedding(zone[:, :1], self.codes) * (count > 0)[..., None]
-                + F.embedding(ZONES + count, self.codes)
-            )
+        return x + (self.rows[:, None] + self.columns).flatten(0, 1)
+
+    def with_codes(self, x: Tensor, maps: Tensor, levels: Tensor | None) -> Features:
+        """Cuts the maps into regions, and tells every token of them and of each finding's level."""
+        dtype = self.backbone.stem.convolution.weight.dtype
+        members = self.regions(maps.detach(), dtype)
+        mass, zone = self.regions.weights(members, maps).sum(2), self.regions.zones(self.regions.centroids(members))
+        if self.codes is not None:  # each map's heaviest region's zone, and whether it has no regions, one or more
+            count = self.regions.maps
+            for masses, zones, codes in zip(
+                mass.chunk(count, 1), zone.chunk(count, 1), self.codes.chunk(count), strict=True
+            ):
+                regions = (masses[:, :2] > 0).sum(1, keepdim=True)
+                x = (
+                    x
+                    + F.embedding(zones[:, :1], codes) * (regions > 0)[..., None]
+                    + F.embedding(ZONES + regions, codes)
+                )
+        if self.level_codes:
+            x = x + self.level_codes(levels)
         return Features(x.to(dtype), mass, self.regions.owners(members), zone)
 
     def modulate(self, attended: Tensor, heat: Tensor) -> Tensor:
@@ -94,6 +109,9 @@ class DualBranch(Network):
         self.encoder, self.features = Grader(config, attended=()), FeatureBranch(config)
         self.reader, self.decoder = TextEncoder(config.decoder, config.prompt_tokens), Decoder(config.decoder, False)
         self.refiner = Refiner(config.refiner)
+        # Regions of two kinds may cover the same cells, and no region has none, so each key needs a code.
+        codes = torch.randn(config.decoder.width, config.graph.nodes + 1) * MEMORY_GAIN
+        self.node_codes = nn.Parameter(codes) if config.null_region else None
 
     def start_from_pretrained(self, whole: bool = True) -> set[str]:
         config = self.config
@@ -113,9 +131,25 @@ class DualBranch(Network):
         encoded, key_bias = self.reader(self.decoder.embedding, prompt)
         return self.decoder.cross_attention_kv(torch.cat([visual, encoded], 1)), F.pad(key_bias, (visual.shape[1], 0))
 
-    def forward(self, tokens: Tensor, visual: Tensor, prompt: Tensor) -> Tensor:
-        """Scores `tokens` with teacher forcing, and returns the logits."""
-        return self.decoder.teacher_forced(tokens, *self.cross_attention_kv(visual, prompt))[0]
+    def forward(self, tokens: Tensor, visual: Tensor, owner: Tensor, prompt: Tensor) -> tuple[Tensor, Tensor]:
+        """Scores `tokens` with teacher forcing. Returns the logits and the token-to-region alignment scores."""
+        memory, key_bias = self.cross_attention_kv(visual, prompt)
+        logits, query = self.decoder.teacher_forced(tokens, memory, key_bias)
+        return logits, alignment(query, *self.region_keys(memory, owner))
+
+    def region_keys(self, memory: list[KeyValue], owner: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns each region's mean key in the last layer, and the bias that masks absent regions.
+
+        A word's region is the one whose key best meets the word's query.
+        """
+        keys, nodes = memory[-1][0].flatten(1, 2), torch.arange(self.config.graph.nodes, device=owner.device)
+        members = (owner.unflatten(1, (self.config.maps, -1, 1)) == nodes).float().sum(1)  # (batch, cells, nodes)
+        area = members.sum(1, keepdim=True)
+        node_keys = keys[:, :, : members.shape[1]] @ (members / area.clamp(min=1)).to(keys.dtype)
+        node_bias = (area[:, None] == 0) * MASK_VALUE
+        if self.node_codes is None:
+            return node_keys, node_bias
+        return (F.pad(node_keys, (0, 1)).float() + self.node_codes).to(keys.dtype), F.pad(node_bias, (0, 1))
 
     def round_weights(self, images: Tensor) -> None:
         round_backbone(self.encoder, images)
@@ -134,11 +168,12 @@ class DualBranch(Network):
         table |= {
             "prompt": ("int32", (config.prompt_tokens,)),
             "key_bias": ("float32", (1, 1, keys)),
-            "node_bias": ("float32", (1, 1, config.graph.nodes)),
+            "node_bias": ("float32", (1, 1, config.graph.nodes + config.null_region)),
         }
+        found = [name for name in ("heat", "finding_logits", "lesion_maps") if name in self.encoder.outputs]
         return {
-            "encoder": Stage.of("encoder", self.encoder, table, ("image", "field"), Grading._fields),
-            "features": Stage.of("features", self.features, table, ("image", "heat"), Features._fields),
+            "encoder": Stage.of("encoder", self.encoder.stage, table, ("image", "field"), self.encoder.outputs),
+            "features": Stage.of("features", self._features, table, ("image", *found), Features._fields),
             "memory": Stage.of("memory", self._memory, table, ("visual", "owner", "prompt"), encoded),
             **decoder_stages(self._step, table, encoded, cache, decoder.layers, decoder.vocabulary, decoding),
             **self._refiner_stages(decoding),
@@ -159,13 +194,16 @@ class DualBranch(Network):
             ),
         }
 
+    def _features(
+        self, image: Tensor, heat: Tensor, finding_logits: Tensor | None = None, lesion_maps: Tensor | None = None
+    ) -> Features:
+        levels = None if finding_logits is None else levels_of(finding_logits)
+        return self.features(image, heat, heat if lesion_maps is None else lesion_maps, levels)
+
     def _memory(self, visual: Tensor, owner: Tensor, prompt: Tensor) -> list[Tensor]:
         memory, key_bias = self.cross_attention_kv(visual, prompt)
-        # A word's region is the one whose mean key, in the last layer, best meets the word's query.
-        members = (owner[:, :, None] == torch.arange(self.config.graph.nodes, device=owner.device)).float()
-        area = members.sum(1, keepdim=True)
-        node_keys = memory[-1][0].flatten(1, 2)[:, :, : owner.shape[1]] @ (members / area.clamp(min=1)).to(visual.dtype)
-        return [key_bias, (area[:, None] == 0) * MASK_VALUE, node_keys, *flatten(memory)]
+        node_keys, node_bias = self.region_keys(memory, owner)
+        return [key_bias, node_bias, node_keys, *flatten(memory)]
 
     def _step(
         self,

@@ -14,8 +14,8 @@ ZONES = 9  # the field in thirds, row by row
 
 class LesionGraph(NamedTuple):
     nodes: Tensor  # (batch, nodes + 1, width); the last is eq. 8's descriptor
-    mass: Tensor  # (batch, nodes): each region's summed heat, heaviest first; 0 pads
-    owner: Tensor  # int32 (batch, cells): each cell's region, or -1
+    mass: Tensor  # (batch, nodes): each region's summed heat, heaviest first in each map's run; 0 pads
+    owner: Tensor  # int32 (batch, maps x cells): each cell's node, or -1
     zone: Tensor  # int32 (batch, nodes): the zone of each region's centroid
 
 
@@ -23,9 +23,9 @@ class Regions(nn.Module):
     blocks: Tensor
     coordinates: Tensor
 
-    def __init__(self, config: GraphConfig, grid: int) -> None:
+    def __init__(self, config: GraphConfig, grid: int, maps: int = 1) -> None:
         super().__init__()
-        self.config, self.grid = config, grid
+        self.config, self.grid, self.maps = config, grid, maps
         cell = torch.arange(grid * grid)
         row, column = cell // grid, cell % grid
         block = row // 2 * (grid // 2) + column // 2
@@ -33,7 +33,15 @@ class Regions(nn.Module):
         self.register_buffer("coordinates", (torch.stack([column, row]) + 0.5) / grid, persistent=False)
 
     def forward(self, heat: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
-        """The heaviest 8-connected regions above the threshold, as 0/1 rows: (batch, nodes, cells).
+        """Takes (batch, maps x cells). Returns each map's equal share of the nodes, as (batch, nodes, cells)."""
+        return torch.cat([self.heaviest(one, dtype) for one in heat.chunk(self.maps, 1)], 1)
+
+    def weights(self, members: Tensor, heat: Tensor) -> Tensor:
+        """Takes `forward`'s result and its input, and returns each node's heat in its own cells."""
+        return (members.unflatten(1, (self.maps, -1)) * heat.unflatten(1, (self.maps, 1, -1))).flatten(1, 2)
+
+    def heaviest(self, heat: Tensor, dtype: torch.dtype) -> Tensor:
+        """One map's heaviest 8-connected regions above the threshold, as 0/1 rows over the cells.
 
         The cells of a 2x2 block all touch, so it is enough to connect blocks. Squaring their
         adjacency doubles its reach, which closes any shape in a fixed number of matmuls.
@@ -52,7 +60,7 @@ class Regions(nn.Module):
         is_first = (linked * earlier).sum(2) == 0  # a region is represented by its first block
         mass = (linked * (cells * heat[:, None]).sum(2)[:, None]).sum(2) * is_first
         outranks = (mass[:, None] > mass[:, :, None]) | ((mass[:, None] == mass[:, :, None]) & earlier)
-        ranks = torch.arange(self.config.nodes, device=heat.device)[:, None]
+        ranks = torch.arange(self.config.nodes // self.maps, device=heat.device)[:, None]
         chosen = (outranks.float().sum(2)[:, None] == ranks) & (mass > 0)[:, None]
         return (chosen.to(dtype) @ reach @ active).float()
 
@@ -67,29 +75,29 @@ class Regions(nn.Module):
         return 3 * third[:, :, 1] + third[:, :, 0]
 
     def owners(self, members: Tensor) -> Tensor:
-        """Takes `forward`'s result, and returns each cell's region, or -1."""
+        """Takes `forward`'s result, and returns the node of each cell of each map, or -1."""
         numbers = torch.arange(1, self.config.nodes + 1, device=members.device)[:, None]
-        return (members * numbers).sum(1).int() - 1
+        return (members * numbers).unflatten(1, (self.maps, -1)).sum(2).flatten(1).int() - 1
 
 
 class GraphStage(nn.Module):
-    def __init__(self, config: GraphConfig, grid: int, width: int) -> None:
+    def __init__(self, config: GraphConfig, grid: int, width: int, maps: int = 1) -> None:
         super().__init__()
         self.config, self.grid = config, grid
         self.first = nn.Linear(width, config.hidden, bias=False)
         self.second = nn.Linear(config.hidden, width, bias=False)
         self.importance = nn.Parameter(torch.zeros(width))
-        # Eq. 5 pools away where a region lies and how it ranks, and a caption needs both.
+        # Eq. 5 pools away where a region lies, its kind and its rank, and a caption needs them.
         self.zone_code = nn.Parameter(torch.randn(ZONES, width))
         self.rank_code = nn.Parameter(torch.randn(config.nodes + 1, width))
-        self.regions = Regions(config, grid)
+        self.regions = Regions(config, grid, maps)
 
     def forward(self, visual: Tensor, heat: Tensor) -> LesionGraph:
-        """Takes the visual tokens (batch, cells, width) and the heat map (batch, cells). Returns the lesion graph."""
+        """Takes the visual tokens (batch, cells, width) and the maps (batch, maps x cells). Returns the graph."""
         dtype = self.first.weight.dtype
         members = self.regions(heat.detach(), dtype)  # (batch, nodes, cells)
         area = members.sum(2, keepdim=True).clamp(min=1)
-        weights = members * heat[:, None]
+        weights = self.regions.weights(members, heat)
         mass = weights.sum(2)
         present = (mass > 0).float()
         centroids = self.regions.centroids(members)

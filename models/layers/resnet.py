@@ -58,13 +58,13 @@ class Cbam(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         # Channels last, as training and int8 inference store the map, so that neither copies it.
         x = x.permute(0, 2, 3, 1)
-        hidden = self.squeeze(x.mean((1, 2))).relu() + self.squeeze(_peak(x.flatten(1, 2), 1)).relu()
+        hidden = self.squeeze(x.mean((1, 2))).relu() + self.squeeze(peak(x.flatten(1, 2), 1)).relu()
         x = x * (2 * self.excite(hidden).sigmoid())[:, None, None]
-        summary = torch.stack([x.mean(3), _peak(x, 3)], 1)
+        summary = torch.stack([x.mean(3), peak(x, 3)], 1)
         return (x * (2 * self.spatial(summary).sigmoid()).permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
 
 
-def _peak(x: Tensor, dim: int) -> Tensor:
+def peak(x: Tensor, dim: int) -> Tensor:
     """`amax` is the faster forward, and `max` by far the faster backward."""
     return x.max(dim).values if x.requires_grad else x.amax(dim)
 

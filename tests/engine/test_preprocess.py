@@ -23,6 +23,29 @@ def test_the_field_is_found_inside_any_border(frames, border):
     assert np.abs(np.subtract(prepare(screen, Preprocessing(256)).box, (300, 50, 556, 306))).max() <= 10
 
 
+@pytest.mark.parametrize(
+    "place",
+    [(10, 200, 150), (150, 156, 150), (230, 216, 90), (20, 20, 180)],
+    ids=["apart", "touching", "overlapping", "large"],
+)
+def test_a_picture_of_another_frame_is_not_part_of_the_field(frames, place):
+    screen, (left, top, side) = np.zeros((360, 640, 3), np.uint8), place
+    screen[50:306, 300:556] = frames[1]
+    screen[top : top + side, left : left + side] = cv2.resize(frames[0][40:-40, 40:-40], (side, side))
+    assert np.abs(np.subtract(prepare(screen, Preprocessing(256)).box, (300, 50, 556, 306))[:3]).max() <= 12
+
+
+def test_a_view_that_an_instrument_parts_stays_whole(frames):
+    frame = frames[1].copy()
+    frame[:, 140:170] = 128
+    assert prepare(frame, Preprocessing(256)).box == prepare(frames[1], Preprocessing(256)).box
+
+
+def test_exposure_changes_neither_the_field_nor_the_input(frames):
+    bright, dim = (prepare(frame, Preprocessing(256, exposure=150)) for frame in (frames[0], frames[0] // 3))
+    assert bright.box == dim.box and np.abs(bright.image.astype(int) - dim.image).mean() < 2
+
+
 def test_an_inset_is_left_out_of_the_field(frames):
     frame = frames[1].copy()
     frame[160:, :96] = (20, 165, 135)

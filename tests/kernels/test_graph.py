@@ -20,16 +20,17 @@ def emulate(kernels, weights, tensors, source=None):
 
 @needs_compiler
 @pytest.mark.parametrize(
-    ("config", "grid", "width", "half"),
+    ("config", "grid", "width", "half", "kinds"),
     [
-        (GraphConfig(), 16, 768, True),
-        (GraphConfig(hidden=128), 16, 128, False),
-        (GraphConfig(nodes=3, hidden=50, threshold=0.6, sigma=0.4, cosine_weight=0.8), 6, 40, False),
+        (GraphConfig(), 16, 768, True, 2),
+        (GraphConfig(hidden=128, threshold=0.6), 10, 128, False, 2),
+        (GraphConfig(hidden=128), 16, 128, False, 1),
+        (GraphConfig(nodes=3, hidden=50, threshold=0.6, sigma=0.4, cosine_weight=0.8), 6, 40, False, 1),
     ],
-    ids=["paper-fp16", "mini-fp32", "ragged"],
+    ids=["paper-fp16", "mini-fp32", "one-map", "ragged"],
 )
-def test_kernel_source_matches_pytorch_when_run_on_the_cpu(config, grid, width, half):
-    assert check_kernels(emulate, config, grid, width, half) < 1e-4
+def test_kernel_source_matches_pytorch_when_run_on_the_cpu(config, grid, width, half, kinds):
+    assert check_kernels(emulate, config, grid, width, half, kinds) < 1e-4
 
 
 @needs_compiler
@@ -41,12 +42,14 @@ def test_the_comparison_notices_unclamped_edges(tmp_path):
 
 
 @pytest.mark.parametrize("capability", [75, 80, 89, 90])
-@pytest.mark.parametrize(("width", "half"), [(768, True), (768, False), (128, True), (1024, False)])
-def test_kernels_compile_without_spills(capability, width, half):
+@pytest.mark.parametrize(
+    ("width", "half", "kinds"), [(768, True, 2), (768, False, 1), (128, True, 2), (1024, False, 1)]
+)
+def test_kernels_compile_without_spills(capability, width, half, kinds):
     pytest.importorskip("cuda.bindings")
     from lesioncap.kernels.compile import compile_cubin
 
-    kernels = GraphKernels(16, 8, width, min(width, 512), half, 0.5, 0.25, 0.5, 0.5)
+    kernels = GraphKernels(16, 8, width, min(width, 512), half, 0.5, 0.25, 0.5, 0.5, kinds)
     cubin, report = compile_cubin(kernels.program(), capability)
     assert kernels.supported
     assert cubin.startswith(b"\x7fELF")

@@ -1,3 +1,6 @@
+import re
+from functools import reduce
+
 import cv2
 import numpy as np
 import pytest
@@ -11,13 +14,16 @@ from lesioncap.models.colitis.graph import GraphStage
 from lesioncap.models.config import BackboneConfig, GraphConfig, LuxConfig
 from lesioncap.models.layers import lowrank
 from lesioncap.models.layers.resnet import Backbone, Cbam
-from lesioncap.models.pretrained import load_resnet
+from lesioncap.models.pretrained import fetch, load_resnet
+from msgspec.structs import replace
+from safetensors.torch import load_file, save_file
 from torch import nn
 
 
 def small_encoder(size, stride, ordinal=False):
     backbone = BackboneConfig(None, stem=8, widths=(16, 16, 32, 32), depths=(1, 1, 1, 1), last_stride=stride)
-    return Encoder(LuxConfig(preprocessing=Preprocessing(size), backbone=backbone, ordinal_head=ordinal)).eval()
+    config = LuxConfig(preprocessing=Preprocessing(size), backbone=backbone, ordinal_head=ordinal, peak_pooling=ordinal)
+    return Encoder(config).eval()
 
 
 @pytest.mark.parametrize(("size", "stride", "ordinal"), [(512, 2, False), (256, 1, True)])
@@ -26,7 +32,7 @@ def test_closed_form_grad_cam_equals_autograd(size, stride, ordinal):
     field = torch.ones(1, 256)
     encoder.centre.copy_(encoder.features(image).mean((0, 1)).detach())
     maps = encoder.features(image).detach().requires_grad_()
-    logits = (encoder.head(maps) * field_share(field)).sum(1) + encoder.head.bias
+    logits = encoder.head(maps, field_share(field), encoder.peaks(maps) if ordinal else None)[0]
     for grade in range(4):
         (gradient,) = torch.autograd.grad(logits[0, grade], maps, retain_graph=True)
         wanted = (gradient.mean(1, keepdim=True) * maps).sum(2).relu()
@@ -43,6 +49,28 @@ def test_the_backbone_starts_as_the_pretrained_resnet(resnet_18):
     load_resnet(ours, resnet_18)
     wanted = ResNetModel.from_pretrained(resnet_18.pretrained).eval()(image, output_hidden_states=True).hidden_states
     torch.testing.assert_close(ours(image), list(wanted[2:]), atol=1e-4, rtol=1e-4)
+
+
+def test_a_timm_resnet_loads_as_the_same_weights_do_from_transformers(resnet_18, tmp_path):
+    """The names are those of torchvision's `resnet18().state_dict()`."""
+    theirs, renamed = load_file(fetch(resnet_18, "model.safetensors")), {}
+    rules = {
+        r"resnet.embedder.embedder.convolution": "conv1",
+        r"resnet.embedder.embedder.normalization": "bn1",
+        r"resnet.encoder.stages.(\d).layers": lambda m: f"layer{int(m[1]) + 1}",
+        r"layer\.(\d).convolution": lambda m: f"conv{int(m[1]) + 1}",
+        r"layer\.(\d).normalization": lambda m: f"bn{int(m[1]) + 1}",
+        r"shortcut.convolution": "downsample.0",
+        r"shortcut.normalization": "downsample.1",
+    }
+    for name, tensor in theirs.items():
+        renamed[reduce(lambda text, rule: re.sub(*rule, text), rules.items(), name)] = tensor
+    assert {"layer2.0.downsample.1.running_var", "layer4.1.conv2.weight"} < renamed.keys()
+    save_file(renamed, tmp_path / "model.safetensors")
+    first, second = Backbone(resnet_18, ()), Backbone(resnet_18, ())
+    load_resnet(first, resnet_18)
+    load_resnet(second, replace(resnet_18, pretrained=str(tmp_path)))
+    torch.testing.assert_close(first.state_dict(), second.state_dict())
 
 
 def test_cbam_is_equation_1():
@@ -92,6 +120,18 @@ def test_regions_of_awkward_maps(name):
 @given(st.integers(0, 9999), st.floats(0.7, 5))
 def test_regions_of_random_maps(seed, power):
     check_regions((np.random.default_rng(seed).random(256) ** power).astype(np.float32))
+
+
+@given(st.integers(0, 9999))
+def test_each_kinds_map_has_its_own_run_of_nodes(seed):
+    maps, visual = (
+        torch.from_numpy(np.random.default_rng(seed).random((2, 1, 64), np.float32) ** 3),
+        torch.randn(1, 64, 4),
+    )
+    both = GraphStage(GraphConfig(hidden=4), 8, 4, maps=2)(visual, torch.cat(list(maps), 1))
+    first, second = (GraphStage(GraphConfig(nodes=4, hidden=4), 8, 4)(visual, heat) for heat in maps)
+    torch.testing.assert_close(both.mass, torch.cat([first.mass, second.mass], 1))
+    assert torch.equal(both.owner, torch.cat([first.owner, torch.where(second.owner < 0, -1, second.owner + 4)], 1))
 
 
 def test_edges_by_hand():

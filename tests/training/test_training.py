@@ -70,7 +70,8 @@ def test_a_resumed_run_ends_where_an_unbroken_one_does(recipe, data, checkpoint,
         loop.train(replace(recipe, weight_decay=0.5), data, out, "cpu")
     loop.train(recipe, data, out, "cpu")
     assert len(calls) == 5
-    assert [path.name for path in tmp_path.iterdir()] == ["model"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["model", "model.log.jsonl"]
+    assert len((tmp_path / "model.log.jsonl").read_text().splitlines()) == 4
     torch.testing.assert_close(read_tensors(out)[0], read_tensors(checkpoint)[0], rtol=0, atol=0)
 
 
@@ -167,9 +168,12 @@ def test_a_mask_moves_with_its_frame(seed):
 def test_losses_by_hand():
     heat, mask = torch.tensor([[1.0, 1, 0], [1, 0, 0]]), torch.tensor([[1.0, 0, 0], [0, 0, 0]])
     assert losses.localisation_loss(heat, mask) == pytest.approx(1 / 3)
-    scores, targets = torch.tensor([[[0.0, 0, -1e9], [9, 0, 0]]]), torch.tensor([[4, losses.IGNORED]])
-    wanted = 0.5 * np.log(0.5 / 0.75) + 0.5 * np.log(0.5 / 0.25)
-    assert losses.alignment_loss(scores, torch.tensor([[3.0, 1, 0]]), targets) == pytest.approx(wanted)
+    scores, prior = (
+        torch.tensor([[[0.0, -1e9, 0], [0, 0, 0], [9, 0, 0]]]),
+        torch.tensor([[[1.0, 0, 0], [0, 0, 1], [0, 0, 0]]]),
+    )
+    assert losses.alignment_loss(scores, prior) == pytest.approx(np.log(2) + np.log(3))
+    assert losses.ordinal_loss(torch.tensor([0.0, 5]), torch.tensor([0.5, -1])) == pytest.approx(np.log(2))
     target = torch.tensor([[0.5, 0.5], [0, 0]])
     assert losses.grade_loss(torch.zeros(2, 2), target, torch.tensor([1.0, 3])) == pytest.approx(2 * np.log(2))
 

@@ -1,18 +1,21 @@
-"""Training LUX."""
+"""Training LUX, which adds the graph's pre-training."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
 
 from ...models.config import LuxConfig
-from ..recipes.fields import Recipe
-from .captions import all_templates
+from ..recipes.fields import Phase, Recipe
 from .objective import LuxObjective
 from .task import ColitisTask
 
 
 class LuxTask(ColitisTask):
     recipe_type = Recipe[LuxConfig]
-    phases = ("grade", "caption", "pseudo")
+    phases = ("grade", "graph", "caption", "pseudo")
     objective_type = LuxObjective
+    objective: LuxObjective
 
-    def _template_texts(self, labels: Sequence[str]) -> list[str]:
-        return all_templates(labels)
+    def loss(self, name: str, phase: Phase) -> Callable[[Any], Tensor]:
+        return self.objective.graph_pretraining if name == "graph" else super().loss(name, phase)

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,22 +11,28 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from ...calibration.dataset import Sample
-from ...engine.bundle.manifest import Decoding
 from ...engine.errors import InputError
-from ...engine.families.colitis.pipeline import grade_prefix
 from ...engine.families.colitis.prompt import prompt, reported
-from ...models.colitis.dual import DualBranch, Features
-from ...models.colitis.graph import LesionGraph
+from ...models.colitis.dual import DualBranch
+from ...models.colitis.encoder import Encoding
 from ...models.colitis.lux import Lux
 from ...models.layers.t5 import PAD
-from ...models.network import Network
 from .. import losses
-from ..recipes.fields import LossWeights
+from ..recipes.fields import LossWeights, Phase
 from .batches import Batch
-from .captions import random_findings, template_caption
+from .conditions import Conditions, draw_conditions, write_captions
+from .text.teacher_forcing import END, alignment_priors, teacher_tokens
+from .text.templates import random_findings
 
-_T5 = Decoding(0)
-_EMPTY_MAPS = 0.08
+
+class Decoded(NamedTuple):
+    """A batch of captions, scored with teacher forcing."""
+
+    logits: Tensor
+    alignment: Tensor  # (rows, tokens, keys), before its softmax
+    targets: Tensor
+    texts: Sequence[str | None]
+    mass: Tensor  # of each row's nodes
 
 
 @dataclass(frozen=True)
@@ -42,69 +48,95 @@ class Objective(ABC):
         """Returns the loss of the `grade` phase."""
         return self._visual(batch, 1.0)[0]
 
-    def captioning(self, batch: Batch, smoothing: float) -> Tensor:
-        """Returns the loss of the `caption` and `pseudo` phases. `smoothing` is the caption loss's label smoothing."""
-        loss, encoding, grades = self._visual(batch, self.weights.grade)
-        heat = encoding.heat.detach()
-        if self.templates:  # real maps are seldom empty, and the decoder must not invent a position for one
-            heat = heat * (torch.rand_like(heat[:, :1]) > _EMPTY_MAPS)
-        labels = [self.model.config.labels[grade] for grade in grades.tolist()]
-        return sum(self._decoder_losses(batch, encoding, heat, labels, smoothing), loss)
+    def captioning(self, batch: Batch, phase: Phase) -> Tensor:
+        """Returns the loss of the `caption` and `pseudo` phases."""
+        loss, encoding = self._visual(batch, self.weights.grade)
+        rng = np.random.default_rng(int(torch.randint(2**31, ())))
+        conditions = draw_conditions(self.model.encoder, batch, encoding, phase if self.templates else None, rng)
+        logits, scores, targets, texts, mass = self._decode(batch, encoding, conditions, phase, rng)
+        loss = loss + losses.caption_loss(logits, targets, phase.label_smoothing)
+        if not self.model.config.null_region:  # an older checkpoint's words keep the regions that they have
+            return loss
+        priors = alignment_priors(self.model, conditions.labels, texts, mass, scores.shape[1])
+        return loss + self.weights.alignment * losses.alignment_loss(scores, priors)
 
     @abstractmethod
-    def _decoder_losses(
-        self, batch: Batch, encoding: Any, heat: Tensor, labels: list[str], smoothing: float
-    ) -> list[Tensor]:
-        """Takes the encoder's output, the heat map to condition on and each row's grade. Returns the weighted terms."""
+    def _decode(
+        self, batch: Batch, encoding: Encoding, conditions: Conditions, phase: Phase, rng: np.random.Generator
+    ) -> Decoded:
+        """Scores each condition's caption."""
 
-    def _texts(self, batch: Batch, labels: list[str], regions: LesionGraph | Features) -> list[str | None]:
+    def _texts(
+        self, batch: Batch, conditions: Conditions, zone: Tensor, mass: Tensor, rng: np.random.Generator
+    ) -> Sequence[str | None]:
         """Returns each row's caption. Templates are written here, after augmenting, so that their position is true."""
-        if not self.templates:
-            return [sample.caption for sample in batch.samples]
-        rows = zip(labels, regions.zone, regions.mass, strict=True)
-        return [template_caption(label, zone[mass > 0].tolist()) for label, zone, mass in rows]
+        if self.templates:
+            return write_captions(self.model.config, conditions, zone, mass, rng)
+        return [sample.caption if sample.usable else None for sample in batch.samples]
 
-    def _visual(self, batch: Batch, grade_weight: float) -> tuple[Tensor, Any, Tensor]:
-        """Returns the grade and Dice losses' sum, the encoder's output, and each row's given or predicted grade."""
+    def _visual(self, batch: Batch, heads_weight: float) -> tuple[Tensor, Encoding]:
+        """Returns the sum of the heads' and the maps' losses, and the encoder's output."""
         known = torch.where(batch.target.sum(1) > 0, batch.target.argmax(1), -1)
-        encoding = self.model.encoder(batch.image, batch.field, known)
-        logits = encoding.grade_logits
-        grade = losses.grade_loss(logits, batch.target, self.grade_weights)
-        localisation = losses.localisation_loss(encoding.heat, batch.mask)
-        loss = grade_weight * grade + self.weights.localisation * localisation
-        return loss, encoding, torch.where(known >= 0, known, logits.argmax(1))
+        encoding: Encoding = self.model.encoder(batch.image, batch.field, known)
+        heads = losses.grade_loss(encoding.grade_logits, batch.target, self.grade_weights)
+        maps = losses.localisation_loss(encoding.heat, batch.mask)
+        if encoding.finding_logits is not None:
+            heads = heads + self.weights.findings * losses.ordinal_loss(encoding.finding_logits, batch.findings)
+        if encoding.view_logits is not None:
+            heads = heads + self.weights.view * losses.view_loss(encoding.view_logits, batch.view)
+        if encoding.lesion_logits is not None:
+            maps = maps + losses.lesion_loss(encoding.lesion_logits, batch.lesions)
+        return heads_weight * heads + self.weights.localisation * maps, encoding
 
 
 class LuxObjective(Objective):
     model: Lux
 
-    def _decoder_losses(
-        self, batch: Batch, encoding: Any, heat: Tensor, labels: list[str], smoothing: float
-    ) -> list[Tensor]:
-        graph = self.model.graph(encoding.visual, heat)
-        inputs, targets = teacher_tokens(self.model, labels, self._texts(batch, labels, graph))
-        logits, scores = self.model(inputs, encoding.visual, graph)
-        alignment = losses.alignment_loss(scores, graph.mass, targets)
-        return [losses.caption_loss(logits, targets, smoothing), self.weights.alignment * alignment]
+    def graph_pretraining(self, batch: Batch) -> Tensor:
+        """Returns the loss of the `graph` phase, LUX's first: the graph's descriptor must tell the grade.
+
+        Its first channels are read as the logits, so the phase adds no weights of its own.
+        """
+        loss, encoding = self._visual(batch, self.weights.grade)
+        conditions = draw_conditions(self.model.encoder, batch, encoding, None, np.random.default_rng(0))
+        descriptor = self.model.graph(encoding.visual, conditions.maps).nodes[:, -1]
+        return loss + losses.grade_loss(descriptor[:, : batch.target.shape[1]], batch.target, self.grade_weights)
+
+    def _decode(
+        self, batch: Batch, encoding: Encoding, conditions: Conditions, phase: Phase, rng: np.random.Generator
+    ) -> Decoded:
+        assert encoding.visual is not None
+        visual = encoding.visual[conditions.frames]
+        graph = self.model.graph(visual, conditions.maps)
+        texts = self._texts(batch, conditions, graph.zone, graph.mass, rng)
+        inputs, targets = teacher_tokens(self.model, conditions.labels, texts)
+        if phase.token_dropout:
+            kept = max(round(visual.shape[1] * (1 - phase.token_dropout)), 1)
+            visual = visual[:, rng.permutation(visual.shape[1])[:kept]]
+        logits, scores = self.model(inputs, visual, graph, conditions.levels)
+        return Decoded(logits, scores, targets, texts, graph.mass)
 
 
 class DualObjective(Objective):
     model: DualBranch
 
-    def _decoder_losses(
-        self, batch: Batch, encoding: Any, heat: Tensor, labels: list[str], smoothing: float
-    ) -> list[Tensor]:
-        features = self.model.features(batch.image, heat)
-        findings, texts = [sample.supplied() for sample in batch.samples], self._texts(batch, labels, features)
+    def _decode(
+        self, batch: Batch, encoding: Encoding, conditions: Conditions, phase: Phase, rng: np.random.Generator
+    ) -> Decoded:
+        branch, labels = self.model.features, conditions.labels
+        tokens = branch.tokens(batch.image, encoding.heat.detach())[conditions.frames]
+        features = branch.with_codes(tokens, conditions.maps, conditions.levels)
+        findings = [sample.supplied() for sample in batch.samples]
+        texts = self._texts(batch, conditions, features.zone, features.mass, rng)
         if self.templates:
-            # Findings drawn at random teach the decoder to repeat what it is told, and never to guess from the frame.
-            rng = np.random.default_rng(int(torch.randint(2**31, ())))
+            # Findings drawn at random teach the decoder to repeat what it is told, and not to take it for what it sees.
             findings = [random_findings(rng) for _ in labels]
             texts = [f"{text}{reported(drawn)}" for text, drawn in zip(texts, findings, strict=True)]
         inputs, targets = teacher_tokens(self.model, labels, texts)
         prompts = [prompt(label, supplied) for label, supplied in zip(labels, findings, strict=True)]
-        logits = self.model(inputs, features.visual, self._padded(prompts, self.model.config.prompt_tokens))
-        return [losses.caption_loss(logits, targets, smoothing)]
+        padded = self._padded(prompts, self.model.config.prompt_tokens)
+        logits, scores = self.model(inputs, features.visual, features.owner, padded)
+        return Decoded(logits, scores, targets, texts, features.mass)
 
     def refining(self, pairs: Sequence[tuple[str, str]]) -> Tensor:
         """Takes pairs of a corrupted caption and its clean form, and returns the refiner's loss."""
@@ -116,7 +148,7 @@ class DualObjective(Objective):
 
     def _padded(self, texts: Sequence[str], longest: int) -> Tensor:
         encode = self.model.tokenizer.encode
-        rows = [torch.tensor([*encode(text, add_special_tokens=False).ids, _T5.end]) for text in texts]
+        rows = [torch.tensor([*encode(text, add_special_tokens=False).ids, END]) for text in texts]
         return pad_sequence(rows, True, PAD)[:, :longest].to(self.model.device)
 
 
@@ -130,22 +162,3 @@ def grade_weights(samples: Sequence[Sample], labels: Sequence[str], balance: flo
         )
     weights = counts**-balance
     return weights * counts.sum() / (weights * counts).sum()
-
-
-def teacher_tokens(model: Network, labels: list[str], texts: Sequence[str | None]) -> tuple[Tensor, Tensor]:
-    """Returns the decoder's inputs and targets for teacher forcing. The forced grade prefix is no target."""
-    inputs, targets = [], []
-    for label, text in zip(labels, texts, strict=True):
-        prefix = model.tokenizer.encode(grade_prefix(label), add_special_tokens=False).ids
-        body = [] if text is None else caption_tokens(model, label, text)
-        inputs.append(torch.tensor([_T5.start, *prefix, *body][:-1]))
-        targets.append(torch.tensor([losses.IGNORED] * len(prefix) + body))
-    limit = model.config.decoder.max_tokens
-    fed, wanted = pad_sequence(inputs, True, PAD), pad_sequence(targets, True, losses.IGNORED)
-    return fed[:, :limit].to(model.device), wanted[:, :limit].to(model.device)
-
-
-def caption_tokens(model: Network, label: str, text: str) -> list[int]:
-    """Returns a caption's tokens after the grade prefix, up to and including the end token."""
-    body = text.removeprefix(grade_prefix(label)).strip()
-    return [*model.tokenizer.encode(f" {body}", add_special_tokens=False).ids, _T5.end]

@@ -17,6 +17,13 @@ class Phantom:
     mask: np.ndarray  # bool (SIDE, SIDE): the lesions
     mes: int  # the score that it is drawn to imitate
 
+    @property
+    def levels(self) -> dict[str, int]:
+        """The level of each finding that it is drawn with. Both kinds of lesion lie throughout `mask`."""
+        redness = min(self.mes, 2)
+        lesions = {"bleeding": int(self.mes >= 2), "ulceration": max(self.mes - 1, 0)}
+        return {"vascular pattern": redness, "erythema": redness, **lesions}
+
 
 def smooth_noise(rng: np.random.Generator, cells: int, shape: tuple[int, ...] = (SIDE, SIDE)) -> np.ndarray:
     """Noise of about unit variance with `cells` bumps a side."""

@@ -14,10 +14,8 @@ class Phase(Settings, frozen=True):
     batch: Size = 16
     backbone_rate: float = 0.0  # 0 freezes the backbone and the grade head
     attention_rate: float = 0.0  # CBAM and the batch norms' gains
-    head_rate: float = 0.0
-    graph_rate: float = (
-        0.0  # the fusion, the GCN and the attention gates; the feature branch's CBAM, alpha and projection
-    )
+    head_rate: float = 0.0  # of the grade, the findings, the view and the lesion maps
+    graph_rate: float = 0.0  # the fusion, GCN, attention gates and codes; the feature branch's CBAM and projection
     decoder_rate: float = 0.0  # the refiner's too
     segmenter_rate: float = 0.0
     qformer_rate: float = 0.0  # the prompt mixer's too
@@ -26,6 +24,14 @@ class Phase(Settings, frozen=True):
     frozen_epochs: Count = 0  # the stem, conv2_x and conv3_x wait this long
     average: Share = 0.0  # the phase ends with the mean of the weights over this last share of its steps
     label_smoothing: Share = 0.0  # of the caption loss
+    batch_statistics: bool = False  # a pretrained backbone's batch norms learn new ones, which needs batches of 16
+    sizes: tuple[Size, ...] = ()  # progressive resizing: a smaller input side for each of `grade`'s first epochs
+    frames: Count = 0  # an epoch draws this many of the training frames; 0 takes them all
+    view_frames: Count = 0  # and at most this many of each unusable view; 0 takes them all
+    variants: Size = 1  # captions written for each frame, where the data has none
+    recomposed: Share = 0.0  # of those, the share whose grade, findings and positions are drawn at random
+    token_dropout: Share = 0.0  # LUX's decoder reads only the other visual tokens, which saves time
+    patience: Count = 0  # stop, and go back to the best epoch, after this many with no higher validation CIDEr
 
 
 class PseudoRound(Phase, frozen=True):
@@ -37,6 +43,8 @@ class LossWeights(Settings, frozen=True):
     alignment: float = 0.1  # beta
     localisation: float = 0.2  # gamma
     grade: float = 0.3  # delta; in grade pre-training it is 1
+    findings: float = 2.0  # these two are relative to the grade's
+    view: float = 0.4
     balance: Share = 1.0  # a grade weighs its frequency to the power of minus this
     bce: float = 1.0  # PlaqueCap's eqs. 6 and 8
     dice: float = 1.0
@@ -48,6 +56,7 @@ class Recipe(Settings, Generic[C], frozen=True, kw_only=True):
 
     name: str
     notice: str = ""  # credit and terms, copied into the checkpoint and its bundles
+    caveat: str = ""  # what readers must know of its labels; every record and report carries it. `--caveat` sets it
     seed: Count = 0
     validation: Share = 0.15  # of the training groups, where the data has no `validation` split
     phantoms: Share = 0.0  # synthetic frames added to each epoch, as a share of the real ones
@@ -59,6 +68,7 @@ class Recipe(Settings, Generic[C], frozen=True, kw_only=True):
     augmentation: Augmentation = Augmentation()
     loss: LossWeights = LossWeights()
     grade: Phase = Phase()
+    graph: Phase = Phase()
     caption: Phase = Phase()
     pseudo: PseudoRound = PseudoRound()
     refiner: Phase = Phase()

@@ -20,7 +20,8 @@ def graph_kernels(manifest: Manifest) -> GraphKernels:
         int(visual.shape[2]),
         graph["hidden"],
         visual.dtype == "float16",
-        *(float(graph[name]) for name in ("threshold", "sigma", "spatial_weight", "cosine_weight")),
+        **{name: float(graph[name]) for name in ("threshold", "sigma", "spatial_weight", "cosine_weight")},
+        maps=len(manifest.model.get("lesions", ())) or 1,
     )
 
 
@@ -38,7 +39,9 @@ class FusedGraph:
 
     def bind(self, tensors: dict[str, DeviceArray]) -> KernelSequence:
         """The stage, on its input and output buffers."""
-        kernels, frames = self.kernels, tensors["heat"].shape[0]
+        kernels, frames = self.kernels, tensors["visual"].shape[0]
+        if "lesion_maps" in tensors:
+            tensors = tensors | {"heat": tensors["lesion_maps"]}
         scratch = {name: self.stream.allocate(shape, "float32") for name, shape in kernels.scratch(frames).items()}
         buffers = tensors | self._weights | scratch
         return KernelSequence(self.stream, kernels.program(), kernels.launches(frames), buffers)

@@ -1,6 +1,5 @@
 """The dual-branch pipeline: grade, prompt, caption, and the refiner's rewrite where it keeps the meaning."""
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from difflib import SequenceMatcher
@@ -15,12 +14,11 @@ from ...frames import Frame
 from ...result import Token
 from ...runtime.task import ModelOutput, PipelineCoroutine, Task
 from .guard import keeps_meaning
-from .pipeline import OUT_OF_DISTRIBUTION, ColitisPipeline, grade_prefix
+from .pipeline import ColitisPipeline, grade_prefix
 from .preprocessing import ColitisInput
-from .prompt import GRADE, check_findings, parse_grade, prompt, reported
+from .prompt import GRADE, check_findings, parse_grade, prompt, reported, without_reported
 
 REFINER = "refiner-"  # before the names of the second decoder's stages
-_REPEATED = re.compile(r"\s*Report.*", re.DOTALL)
 
 
 class DualPipeline(ColitisPipeline):
@@ -38,12 +36,13 @@ class DualPipeline(ColitisPipeline):
 
     def coroutine(self, task: Task, row: range) -> PipelineCoroutine:
         outputs, params = self.graded(row), task.params
-        if self.out_of_distribution(task, outputs["descriptor"]):
-            return OUT_OF_DISTRIBUTION
+        if refusal := self.refuse_encoded(task, outputs):
+            return ModelOutput(refusal=refusal)
         inputs = {name: self.frames.view(name, row) for name in ("visual", "owner")}
         inputs["prompt"] = self._padded("memory", "prompt", self._encode(prompt(outputs["label"], task.input.findings)))
         prefix = self._encode(grade_prefix(outputs["label"]))
         raw = TokenSequence(inputs, params, prefix, self.drafter(params, self.table))
+        raw.region_of = self.region_of(outputs)
         yield [raw]
         rewrite = self._rewrite(raw.tokens, prefix, params)
         yield [rewrite]
@@ -51,12 +50,12 @@ class DualPipeline(ColitisPipeline):
 
     def describe(self, model_input: ColitisInput, output: ModelOutput) -> dict[str, Any]:
         raw, rewrite = output.sequences
-        pieces = self.pieces(raw.tokens, raw.regions)
+        pieces = self.so_far([raw])[0]
         text = "".join(piece.text for piece in pieces)
         refined = self._guarded(text, rewrite)
         if self.manifest.template_captions:  # this sentence is the caller's, so it says exactly what was supplied
             ended = raw.tokens[-1] == self.manifest.decoding.end
-            refined = _REPEATED.sub("", refined) + reported(model_input.findings) * ended
+            refined = without_reported(refined) + reported(model_input.findings) * ended
         fields = self.report(model_input, output, pieces if refined == text else _carry_regions(pieces, refined))
         supplied = model_input.findings.get(GRADE)
         if supplied and not set(parse_grade(supplied) or ()) <= set(parse_grade(fields["grade"].label) or ()):

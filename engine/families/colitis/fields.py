@@ -1,7 +1,7 @@
-"""The dual-branch family's own options and result fields."""
+"""The colitis families' own options and result fields."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypedDict
 
 
@@ -10,5 +10,7 @@ class DualOptions(TypedDict, total=False):
 
 
 @dataclass(frozen=True, kw_only=True)
-class DualFields:
-    findings: dict[str, str] | None = None  # those that the caller supplied
+class ColitisFields:
+    observed: dict[str, str | None] | None = None  # the level that the caption states of each finding that was taught
+    conflicts: list[str] = field(default_factory=list)  # a sentence for each way that it disagrees with the grade
+    findings: dict[str, str] | None = None  # those that the caller supplied to a dual-branch model

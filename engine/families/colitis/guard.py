@@ -4,6 +4,7 @@ import re
 from itertools import groupby
 
 from .findings import findings
+from .observed import observed
 
 # No word here can assert, negate, grade or place a finding.
 FUNCTION_WORDS = frozenset(
@@ -16,7 +17,7 @@ _NEGATIONS = frozenset({"no", "not", "without"})
 
 def keeps_meaning(raw: str, refined: str) -> bool:
     """Every other word must stay, in order, so a grade or a finding outside our vocabulary is safe too."""
-    return _content(raw) == _content(refined) and findings(raw) == findings(refined)
+    return all(meaning(raw) == meaning(refined) for meaning in (_content, findings, observed))
 
 
 def _content(text: str) -> list[str]:

@@ -4,7 +4,7 @@ from typing import Any
 
 from ...decoding.decoder import TokenSequence
 from ...runtime.task import ModelOutput, PipelineCoroutine, Task
-from .pipeline import OUT_OF_DISTRIBUTION, ColitisPipeline
+from .pipeline import ColitisPipeline
 from .preprocessing import ColitisInput
 
 
@@ -13,10 +13,11 @@ class LuxPipeline(ColitisPipeline):
 
     def coroutine(self, task: Task, row: range) -> PipelineCoroutine:
         outputs = self.graded(row)
-        if self.out_of_distribution(task, outputs["descriptor"]):
-            return OUT_OF_DISTRIBUTION
-        inputs = {name: self.frames.view(name, row) for name in ("visual", "nodes", "mass", "grade_logits")}
+        if refusal := self.refuse_encoded(task, outputs):
+            return ModelOutput(refusal=refusal)
+        inputs = {name: self.frames.view(name, row) for name in self.manifest.stages["memory"].inputs}
         sequence = TokenSequence(inputs, task.params, drafter=self.drafter(task.params, self.table))
+        sequence.region_of = self.region_of(outputs)
         yield [sequence]
         return ModelOutput(outputs, [sequence])
 

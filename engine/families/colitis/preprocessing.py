@@ -8,12 +8,9 @@ import cv2
 import numpy as np
 
 from ...bundle.preprocessing import Preprocessing
-from ...io.pixels import Pixels, resample, resize
+from ...io.pixels import Pixels, resize
 from ...runtime.task import ModelInput
-
-THUMBNAIL = 128  # side of the picture in which the field is sought
-_SPECK = np.ones((5, 5), np.uint8)  # wider than a stroke of burnt-in text
-_RIM = np.ones((3, 3), np.uint8)
+from .field import SPECK, THUMBNAIL, find_field
 
 
 @dataclass(frozen=True)
@@ -23,6 +20,7 @@ class ColitisInput(ModelInput):
     field: np.ndarray  # float32 (grid, grid): the share of each cell that is in the field
     tissue: float  # the share of the frame that is coloured like mucosa
     sharpness: float
+    brightness: float  # the mean red of the field, from 0 to 255, before any correction
     findings: Mapping[str, str] = dataclasses.field(default_factory=dict)  # that its caller supplied
 
     def tensors(self) -> dict[str, np.ndarray]:
@@ -43,6 +41,9 @@ def prepare(frame: Pixels, settings: Preprocessing) -> ColitisInput:
     side = settings.detail or settings.size
     image = resize(frame[top:bottom, left:right], side)
     mask = cv2.compare(cv2.resize(mask[y : y + h, x : x + w], (side, side)), np.array(127.0), cv2.CMP_GT)
+    brightness = cv2.mean(image, mask)[0]
+    if settings.exposure:
+        image = cv2.convertScaleAbs(image, alpha=settings.exposure / max(brightness, 1))
     sharpness = _sharpness(image, mask)
     image = _correct_colour(image, mask, settings)
     # The field's mean colour fills the rest, so that the border's shape leaves few edges.
@@ -50,30 +51,8 @@ def prepare(frame: Pixels, settings: Preprocessing) -> ColitisInput:
     cv2.rectangle(filled, (0, 0), (side, side), cv2.mean(image, mask), cv2.FILLED)
     cv2.copyTo(image, mask, filled)
     field = resize(mask, settings.grid).astype(np.float32) / 255
-    return ColitisInput(resize(filled, settings.size), (left, top, right, bottom), field, tissue, sharpness)
-
-
-def find_field(frame: Pixels) -> tuple[np.ndarray, float]:
-    """A thumbnail mask of the endoscope's field, and the share of the frame coloured like mucosa.
-
-    The field is the convex hull of the large reddish areas, which takes in the dark lumen and the
-    highlights, less any green or blue rectangle, which is a scope guide's inset.
-    """
-    thumbnail = resample(frame, (THUMBNAIL, THUMBNAIL))
-    red, green, blue = (plane.astype(np.int16) for plane in cv2.split(thumbnail))
-    areas = _outlines((red > 24) & (red > np.minimum(green, blue) + 6) & (red > np.maximum(green, blue) - 12))
-    mask = np.zeros((THUMBNAIL, THUMBNAIL), np.uint8)
-    if not areas:
-        return mask, 0.0
-    sizes = [cv2.contourArea(area) for area in areas]
-    large = [area for area, size in zip(areas, sizes, strict=True) if size >= max(sizes) / 4]
-    cv2.fillConvexPoly(mask, cv2.convexHull(np.concatenate(large)), 255)
-    for inset in _outlines((green > red + 30) | (blue > red + 50)):
-        rectangle = cv2.minAreaRect(inset)
-        if 0.7 * rectangle[1][0] * rectangle[1][1] < cv2.contourArea(inset) < sum(sizes):  # larger, it is a border
-            grown = (rectangle[0], (rectangle[1][0] + 4, rectangle[1][1] + 4), rectangle[2])
-            cv2.fillConvexPoly(mask, cv2.boxPoints(grown).round().astype(np.int32), 0)
-    return cv2.erode(mask, _RIM), sum(sizes) / THUMBNAIL**2
+    box = (left, top, right, bottom)
+    return ColitisInput(resize(filled, settings.size), box, field, tissue, sharpness, brightness)
 
 
 def lab_histogram(image: np.ndarray, mask: np.ndarray | None = None) -> np.ndarray:
@@ -83,11 +62,6 @@ def lab_histogram(image: np.ndarray, mask: np.ndarray | None = None) -> np.ndarr
     return counts.cumsum(1) / counts.sum(1, keepdims=True).clip(1)
 
 
-def _outlines(pixels: np.ndarray) -> list[np.ndarray]:
-    solid = cv2.morphologyEx(pixels.view(np.uint8), cv2.MORPH_OPEN, _SPECK)
-    return list(cv2.findContours(solid, cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)[0])
-
-
 def _sharpness(image: np.ndarray, mask: np.ndarray) -> float:
     """Mean absolute Laplacian inside the field, as a percentage of its brightness.
 
@@ -95,7 +69,7 @@ def _sharpness(image: np.ndarray, mask: np.ndarray) -> float:
     field's rim, which is an edge however blurred the mucosa is.
     """
     grey = resize(cv2.cvtColor(image, cv2.COLOR_RGB2GRAY), THUMBNAIL)
-    inner = cv2.erode(cv2.resize(mask, (THUMBNAIL, THUMBNAIL), interpolation=cv2.INTER_NEAREST), _SPECK)
+    inner = cv2.erode(cv2.resize(mask, (THUMBNAIL, THUMBNAIL), interpolation=cv2.INTER_NEAREST), SPECK)
     edges = cv2.convertScaleAbs(cv2.Laplacian(grey, cv2.CV_16S, ksize=3))
     return 100 * cv2.mean(edges, inner)[0] / max(cv2.mean(grey, inner)[0], 1.0)
 

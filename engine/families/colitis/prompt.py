@@ -19,6 +19,7 @@ _LEVEL_WORDS = {
     "marked": "severe",
 }
 _PATTERN_WORDS = {"intact": "normal", "decreased": "reduced", "absent": "obliterated", "lost": "obliterated"}
+_REPORTED = re.compile(r"\s*Report.*", re.DOTALL)
 _GRADE = re.compile(
     r"(?:(?:ulcerative[-_ ]colitis|mayo|mes|grade|score)[-_ ]*)*([0-3])(?:[.,]0+)?(?:\s*[-\u2013/_]\s*([0-3]))?"
 )
@@ -71,3 +72,8 @@ def reported(findings: Mapping[str, str]) -> str:
     """The sentence of a template caption that repeats them, with the space before it."""
     items = [f"{findings[name]} {name}".removeprefix("yes ") for name in VALUES if name in findings]
     return f" Reported findings: {', '.join(items)}." if items else ""
+
+
+def without_reported(caption: str) -> str:
+    """A template caption up to that sentence."""
+    return _REPORTED.sub("", caption)
