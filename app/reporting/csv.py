@@ -7,7 +7,7 @@ from .reporter import Reporter
 
 _FORMULA = ("=", "+", "-", "@", "\t", "\r", "\n")
 _FIRST = ("source", "frame", "time_s", "status", "reason")
-_LAST = ("regions", "caption", "overlay", "model", "notice")
+_LAST = ("regions", "caption", "overlay", "model", "notice", "finish_reason", "caveat")
 
 
 class Table:
@@ -24,6 +24,7 @@ class Table:
             "regions": len(record["regions"]),
             "model": record["model"].get("name"),
             "notice": record["model"].get("notice"),
+            "caveat": record["model"].get("caveat"),
         }
         return {name: _as_text(value) if isinstance(value, str) else value for name, value in values.items()}
 

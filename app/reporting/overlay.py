@@ -15,9 +15,10 @@ from ...engine.result import NOTICE, Result, Token
 from .reporter import Reporter
 
 # Cool colours, since mucosa is red: one for each region, heaviest first.
-PALETTE = ((0, 229, 255), (170, 255, 90), (255, 240, 80), (150, 170, 255), (255, 255, 255))
+PALETTE = ((0, 229, 255), (170, 255, 90), (255, 240, 80), (150, 170, 255), (200, 255, 230))
+_WHITE = (255, 255, 255)  # of a word with no region
 _WIDTHS = (512, 1280)  # the picture is scaled into this range, for legible text and a modest file
-_MARGIN, _TEXT, _GREY = 12, 18, (165, 165, 165)
+_MARGIN, _TEXT, _FOOTER_LEADING, _GREY = 12, 18, 15, (165, 165, 165)
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,7 +51,8 @@ def draw_overlay(backdrop: Backdrop, result: Result, reporter: Reporter, note: s
         scaled = [((np.array(polygon) + 0.5) * scale).astype(np.int32) for polygon in polygons]
         cv2.polylines(picture, scaled, True, colour, thickness, cv2.LINE_AA)
 
-    if result.heat is not None and result.field is not None:
+    # Where regions are lesions, the grade's map would tint other places than those that the words point to.
+    if result.heat is not None and result.field is not None and not result.observed:
         left, top, right, bottom = (round(edge * scale) for edge in result.field)
         field = picture[top:bottom, left:right]
         alpha = 0.25 * cv2.resize(result.heat, field.shape[1::-1])[..., None] ** 2
@@ -64,8 +66,8 @@ def draw_overlay(backdrop: Backdrop, result: Result, reporter: Reporter, note: s
     words = result.tokens or _plain(result.caption or f"Unsuitable: {result.reason}")
     remarks = reporter.remarks(result)
     words = words + _plain(" ".join(f"{remark[0].upper()}{remark[1:]}." for remark in remarks))
-    kind = f"Outlines: {result.regions[0].kind}. " if result.regions else ""
-    panel = _panel(words, f"{note}{kind}{NOTICE}", width)
+    kinds = f"Outlines: {', '.join(dict.fromkeys(r.kind for r in result.regions))}. " if result.regions else ""
+    panel = _panel(words, [*filter(None, [result.model.get("caveat")]), f"{note}{kinds}{NOTICE}"], width)
     canvas = Image.new("RGB", (width, picture.shape[0] + panel.height))
     canvas.paste(Image.fromarray(picture), ((width - picture.shape[1]) // 2, 0))
     canvas.paste(panel, (0, picture.shape[0]))
@@ -83,11 +85,11 @@ def _font(size: int) -> ImageFont.FreeTypeFont:
 
 
 def _colour(region: int | None) -> tuple[int, int, int]:
-    return PALETTE[-1 if region is None else min(region, len(PALETTE) - 1)]
+    return _WHITE if region is None else PALETTE[min(region, len(PALETTE) - 1)]
 
 
-def _panel(words: list[Token], footer: str, width: int) -> Image.Image:
-    """Returns a picture of the words, wrapped, each in the colour of its region."""
+def _panel(words: list[Token], footer: list[str], width: int) -> Image.Image:
+    """Returns a picture of the words, wrapped, each in the colour of its region, above the footer's lines."""
     font, leading = _font(_TEXT), _TEXT + 6
     placed, x, y = [], float(_MARGIN), _MARGIN
     for word in words:
@@ -96,9 +98,10 @@ def _panel(words: list[Token], footer: str, width: int) -> Image.Image:
             x, y = _MARGIN, y + leading
         placed.append(((x, y), text, _colour(word.region)))
         x += font.getlength(f"{text} ")
-    panel = Image.new("RGB", (width, y + 2 * leading + _MARGIN))
+    panel = Image.new("RGB", (width, y + 2 * leading + _MARGIN + _FOOTER_LEADING * (len(footer) - 1)))
     draw = ImageDraw.Draw(panel)
     for origin, text, colour in placed:
         draw.text(origin, text, colour, font)
-    draw.text((_MARGIN, y + leading + 6), footer, _GREY, _font(11))
+    for line, text in enumerate(footer):
+        draw.text((_MARGIN, y + leading + 6 + _FOOTER_LEADING * line), text, _GREY, _font(11))
     return panel

@@ -45,7 +45,7 @@ class Reporter:
 
     def remarks(self, result: Result) -> list[str]:
         """Returns the phrases that go beside a caption wherever it is shown."""
-        return []
+        return ["the caption was cut short by the token limit"] if result.finish_reason == "length" else []
 
     def details(self, result: Result) -> list[str]:
         """Returns further phrases, which only the terminal shows."""

@@ -17,7 +17,7 @@ from ..batch.inputs import Input
 from .text import clock
 
 # Every entry of `summary.json` has these keys. They are null unless its family fills them in.
-_SUMMARY_KEYS = ("grades", "worst_sustained", "least_lumen", "greatest_burden")
+_SUMMARY_KEYS = ("grades", "observed", "worst_sustained", "least_lumen", "greatest_burden")
 
 
 class Point(msgspec.Struct, frozen=True, gc=False):

@@ -19,8 +19,8 @@ from .uploads import Choices, Upload
 JSON_LENGTH = "Inference-Header-Content-Length"
 VERSION = "1"
 _MAX_JSON = 16_000_000  # bytes: parsed, it takes many times its size
-_Output = Literal["caption", "status", "grade", "record"]
-_OUTPUTS: tuple[_Output, ...] = ("caption", "status", "grade", "record")
+_Output = Literal["caption", "status", "grade", "record", "finish_reason"]
+_OUTPUTS: tuple[_Output, ...] = ("caption", "status", "grade", "record", "finish_reason")
 _INPUTS = {"file": ("BYTES", [1]), "pixels": ("UINT8", [-1, -1, 3]), "mask": ("BYTES", [1])}
 _Byte = Annotated[int, msgspec.Meta(ge=0, le=255)]
 

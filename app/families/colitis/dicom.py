@@ -1,4 +1,4 @@
-"""A colonoscopy frame's grades, as Structured Report content."""
+"""A colonoscopy frame's grades and findings, as Structured Report content."""
 
 from highdicom import sr
 from pydicom.sr.codedict import codes
@@ -23,4 +23,12 @@ class ColitisContent(DicomContent):
             if label
         ]
         certainty = 100 * grade.probabilities[grade.label]
-        return [*items, number_item(codes.DCM.CertaintyOfFinding, certainty, codes.UCUM.Percent)]
+        items.append(number_item(codes.DCM.CertaintyOfFinding, certainty, codes.UCUM.Percent))
+        for finding, level in (result.observed or {}).items():
+            if level:
+                items.append(sr.CodeContentItem(_code(finding), _code(level), "CONTAINS"))
+        return items
+
+
+def _code(term: str) -> Code:
+    return Code(term.upper().replace(" ", "-"), SCHEME, term.capitalize())

@@ -1,14 +1,17 @@
-"""How a colitis model's grades and supplied findings are reported."""
+"""How a colitis model's grades and findings are reported."""
 
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ....engine import Result
+from ....engine.families.colitis.observed import LEVELS
 from ...reporting.reporter import Demo, Reporter
 from .summary import GradeSeries
 
 if TYPE_CHECKING:
     from ...reporting.dicom.content import DicomContent
+
+_OBSERVED = {f"observed_{name.replace(' ', '_')}": name for name in LEVELS}
 
 
 class ColitisReporter(Reporter):
@@ -18,7 +21,7 @@ class ColitisReporter(Reporter):
         return f"MES {label}"
 
     def remarks(self, result: Result) -> list[str]:
-        found = []
+        found = [*super().remarks(result), *(text[0].lower() + text[1:].rstrip(".") for text in result.conflicts)]
         if result.grade and result.grade.supplied:
             found.append(f"predicted MES {result.grade.label}, supplied MES {result.grade.supplied}")
         if result.findings:
@@ -31,7 +34,7 @@ class ColitisReporter(Reporter):
         return ["grades: " + ", ".join(f"{label} {share:.0%}" for label, share in result.grade.probabilities.items())]
 
     def columns(self, labels: Sequence[str]) -> list[str]:
-        return ["grade", "supplied_grade", *(f"p_{label}" for label in labels), "findings"]
+        return ["grade", "supplied_grade", *(f"p_{label}" for label in labels), "findings", *_OBSERVED, "conflicts"]
 
     def cells(self, record: dict[str, Any]) -> dict[str, Any]:
         grade = record["grade"] or {}
@@ -40,6 +43,8 @@ class ColitisReporter(Reporter):
             "supplied_grade": grade.get("supplied"),
             **{f"p_{label}": share for label, share in grade.get("probabilities", {}).items()},
             "findings": _pairs(record["findings"] or {}),
+            **{column: (record.get("observed") or {}).get(name) for column, name in _OBSERVED.items()},
+            "conflicts": " ".join(record.get("conflicts", ())),
         }
 
     def dicom(self) -> "DicomContent":

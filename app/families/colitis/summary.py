@@ -1,9 +1,9 @@
-"""The summary of a colonoscopy: its highest grade, and the worst grade that is sustained."""
+"""The summary of a colonoscopy: its highest grade, the worst grade that is sustained, and its findings."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import groupby, pairwise
 from statistics import median_low
 from typing import Any
@@ -11,18 +11,28 @@ from typing import Any
 from msgspec.structs import asdict
 
 from ....engine import Result
+from ....engine.families.colitis.observed import LESIONS, LEVELS
 from ...reporting.smoothing import STALE_S, smooth_recording
 from ...reporting.study import Panel, Plot, Point, Series
 from ...reporting.text import clock
 
 SUSTAINED_S, SUSTAINED_FRAMES = 2.0, 3
 KEY_FRAMES = 3
+_LESION_NAMES = {"mucosal": "mucosal bleeding", "luminal": "luminal bleeding"}
 
 
 class GradePoint(Point, frozen=True, gc=False):
     rank: int = 0  # the index of its grade among the labels
     expected_rank: float = 0  # under the grades' probabilities
     supplied: str | None = None  # the caller's own grade, where it differs
+    observed: tuple[tuple[str, str], ...] = ()  # each finding that its caption states, and the level
+    conflicting: bool = False  # its caption disagrees with its grade
+
+
+@cache
+def _shared(observed: tuple[tuple[str, str], ...]) -> tuple[tuple[str, str], ...]:
+    """Returns one copy of each combination, of which there are few, however long the recording."""
+    return observed
 
 
 @dataclass(frozen=True)
@@ -43,7 +53,15 @@ class GradeSeries(Series[GradePoint]):
         self.labels = tuple(grade.probabilities)
         expected_rank = sum(rank * share for rank, share in enumerate(grade.probabilities.values()))
         rank = self.labels.index(grade.label)
-        return GradePoint(**asdict(point), rank=rank, expected_rank=expected_rank, supplied=grade.supplied)
+        observed = _shared(tuple((name, level) for name, level in (result.observed or {}).items() if level))
+        return GradePoint(
+            **asdict(point),
+            rank=rank,
+            expected_rank=expected_rank,
+            supplied=grade.supplied,
+            observed=observed,
+            conflicting=bool(result.conflicts),
+        )
 
     def _seconds(self, point: GradePoint) -> float:
         """Returns a point's time. Frames with no times count as a second apart, so only neighbours are smoothed."""
@@ -123,13 +141,42 @@ class GradeSeries(Series[GradePoint]):
         if not self.worst or label != self.worst.label:
             brief = ", but not sustained" if self.recording and total > 1 else ""
             found.append(f"Highest grade: MES {label}, in {len(self.highest):,} of {total:,} frames{brief}.")
+        found += self._findings_seen()
+        if conflicting := sum(point.conflicting for point in self.judged):
+            found.append(f"The caption disagrees with the grade in {conflicting:,} of {total:,} frames.")
         for supplied, count in Counter(point.supplied for point in self.judged if point.supplied).items():
             found.append(f"The supplied grade, MES {supplied}, differs in {count:,} of {total:,} frames.")
         return found
 
+    @cached_property
+    def observed(self) -> dict[str, dict[str, int]]:
+        """For each finding that captions state, the number of frames at each level."""
+        counts = Counter(pair for point in self.judged for pair in point.observed)
+        stated = {name for name, _ in counts}
+        return {name: {level: counts[name, level] for level in LEVELS[name]} for name in LEVELS if name in stated}
+
+    def _findings_seen(self) -> list[str]:
+        """Returns a sentence on the lesions, the worst first, and one on the worst of the other findings."""
+        total = len(self.judged)
+        lesions: list[str] = []
+        others: list[str] = []
+
+        def frames(count: int) -> str:
+            return f" in {count:,} of {total:,} frames" if total > 1 else ""
+
+        for name, counts in reversed(self.observed.items()):
+            seen = [level for level in reversed(LEVELS[name][1:]) if counts[level]]
+            if name in LESIONS:
+                lesions += [_LESION_NAMES.get(x, x) + frames(counts[x]) for x in seen] or [f"no {name} seen"]
+            elif seen:
+                others.insert(0, f"{seen[0]} {name}{frames(counts[seen[0]])}")
+        parts = (("Lesions", lesions), ("Mucosa, at its worst" if total > 1 else "Mucosa", others))
+        return [f"{title}: {'; '.join(phrases)}." for title, phrases in parts if phrases]
+
     def summary_fields(self) -> dict[str, Any]:
         ranks = Counter(point.rank for point in self.judged)
         fields: dict[str, Any] = {"grades": {label: ranks[rank] for rank, label in enumerate(self.labels)} or None}
+        fields["observed"] = self.observed or None
         if self.worst:
             start, end = self.locate(self.worst.points[0]), self.locate(self.worst.points[-1])
             fields["worst_sustained"] = {"label": self.worst.label, "start": start, "end": end}

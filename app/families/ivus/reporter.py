@@ -19,10 +19,10 @@ class IvusReporter(Reporter):
 
     def remarks(self, result: Result) -> list[str]:
         if not (vessel := result.vessel):
-            return []
+            return super().remarks(result)
         lumen = area(vessel.lumen_area_px, vessel.lumen_area_mm2)
         whole = area(vessel.vessel_area_px, vessel.vessel_area_mm2)
-        return [f"lumen {lumen}, vessel {whole}, plaque burden {vessel.plaque_burden:.0%}"]
+        return [*super().remarks(result), f"lumen {lumen}, vessel {whole}, plaque burden {vessel.plaque_burden:.0%}"]
 
     def columns(self, labels: Sequence[str]) -> list[str]:
         return ["position_mm", "lumen_area_mm2", "vessel_area_mm2", "lumen_area_px", "vessel_area_px", "plaque_burden"]

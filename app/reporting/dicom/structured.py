@@ -27,12 +27,15 @@ def structured_report(
     `series_uid` and `number` are the new object's own series and instance number.
     """
     results = {point: result(point) for point in series.sample(MAX_GROUPS)}
-    model = next(iter(results.values())).model["name"]
+    about = next(iter(results.values())).model
+    model, notices = about["name"], [*filter(None, [about.get("caveat")]), NOTICE]
     algorithm = sr.AlgorithmIdentification(model, EQUIPMENT["software_versions"])
     counts = series.summary()["frames"]
     tally = f"Frames: {counts['ok']} judged, {counts['unsuitable']} unsuitable, {counts['error']} unreadable."
     summary = _group(source, "Summary", algorithm, None)
-    summary[0].ContentSequence.append(text_item(codes.DCM.Conclusion, " ".join([*series.conclusions(), tally, NOTICE])))
+    summary[0].ContentSequence.append(
+        text_item(codes.DCM.Conclusion, " ".join([*series.conclusions(), tally, *notices]))
+    )
     groups = [summary]
     for point, found in results.items():
         groups.append(_frame(source, found, reporter, series.key_frames.get(point), algorithm))

@@ -46,6 +46,9 @@ const lesioncap = (() => {
         Object.entries(contours).map(([part, polygons]) => el("path", { class: part, d: outline(polygons) })),
         record.regions.map((region, index) => el("path", { ...linked(index), d: outline(region.polygons) }))),
       el("p", { class: "caption" }, words),
+      record.observed && el("dl", { class: "observed" }, Object.entries(record.observed).map(([finding, level]) =>
+        el("div", { class: ["normal", "none"].includes(level) ? null : "abnormal" },
+          el("dt", {}, capital(finding)), el("dd", {}, level ?? "not stated")))),
       remarks.map((remark) => el("p", { class: "remark" }, capital(remark))),
       record.grade && el("div", { class: "grades" }, byGrade(record.grade.probabilities).map(([label, share]) =>
         el("label", { class: label === record.grade.label ? "chosen" : null },
@@ -138,8 +141,9 @@ const lesioncap = (() => {
       el("header", {},
         el("h1", {}, "lesioncap report"),
         el("p", { class: "quiet" }, `Model ${model.name ?? "unknown"}, ${model.precision ?? "unknown precision"}. `,
-          "Point at a word to see its region."),
-        el("p", { class: "notice" }, `${data.notice} No clinician has verified it.`)),
+          "Point at an underlined word to see its region."),
+        el("p", { class: "notice" }, `${data.notice} No clinician has verified it.`),
+        model.caveat && el("p", { class: "caveat quiet" }, model.caveat)),
       ...data.series.map(series),
       data.series_left_out && el("p", { class: "quiet" },
         `${count(data.series_left_out)} more series, with milder findings, are in summary.json.`),
