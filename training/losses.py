@@ -48,11 +48,10 @@ def lesion_loss(logits: Tensor, target: Tensor) -> Tensor:
 def alignment_loss(scores: Tensor, prior: Tensor) -> Tensor:
     """The cross-entropy of each token's alignment (batch, tokens, keys) with its prior, where that is not all zero.
 
-    Words with a region are few, so they weigh as much together as the others, whose key is the last.
+    Every token weighs alike. A token is aligned before it is chosen, so where wordings fork, favouring the few words
+    that have a region would give one to the `There` of another wording.
     """
-    losses = -(prior * scores.log_softmax(2).clamp(min=-1e4)).sum(2)
-    counted, placed = prior.sum(2) > 0, prior[:, :, -1] == 0
-    return _mean(losses, counted & placed) + _mean(losses, counted & ~placed)
+    return _mean(-(prior * scores.log_softmax(2).clamp(min=-1e4)).sum(2), prior.sum(2) > 0)
 
 
 def _mean(values: Tensor, counted: Tensor) -> Tensor:

@@ -25,8 +25,8 @@ def test_the_record_is_whole_and_agrees_with_itself(mini, frames):
     assert record["caption"].startswith("MES 3: severe") and record["grade"]["label"] == "3"
     assert sum(record["grade"]["probabilities"].values()) == pytest.approx(1, abs=1e-4)
     assert "".join(token["text"] for token in record["tokens"]) == record["caption"]
-    assert {token["region"] for token in record["tokens"]} <= set(range(len(record["regions"])))
-    assert {region["kind"] for region in record["regions"]} == {"evidence"}
+    assert {token["region"] for token in record["tokens"]} <= {None, *range(len(record["regions"]))}
+    assert {region["kind"] for region in record["regions"]} == {"bleeding", "ulceration"}
 
 
 def test_regions_lie_on_the_lesions_in_the_frames_own_pixels(mini):

@@ -6,8 +6,10 @@ from lesioncap.engine import Captioner, Frame
 from lesioncap.engine.decoding.search import DecodingParams
 from lesioncap.engine.decoding.speculative import table_from, table_of
 from lesioncap.engine.families.colitis.guard import keeps_meaning
-from lesioncap.training.colitis.captions import random_template
-from lesioncap.training.colitis.grammar_errors import inject_grammar_errors
+from lesioncap.engine.families.colitis.observed import LEVELS
+from lesioncap.models.config import DualConfig
+from lesioncap.training.colitis.text.grammar_errors import inject_grammar_errors
+from lesioncap.training.colitis.text.templates import random_template
 from lesioncap.training.phrases import recurring_phrases
 
 
@@ -75,6 +77,6 @@ def test_the_guard_refuses_a_changed_grade_finding_or_negation(refined):
 @given(st.integers(0, 2**32))
 def test_planted_faults_change_the_text_and_spare_the_prefix(seed):
     rng = np.random.default_rng(seed)
-    caption = random_template(["0-1", "2"], rng)
+    caption = random_template(DualConfig(labels=("0-1", "2"), findings=tuple(LEVELS) * (seed % 2)), rng)
     faulty = inject_grammar_errors(caption, 1, rng)
     assert faulty != caption and faulty.partition(":")[0] == caption.partition(":")[0]

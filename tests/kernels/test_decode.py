@@ -118,7 +118,7 @@ def test_a_frame_with_no_lesion(built):
         if "node_bias" not in inputs:
             return {}
         bias = inputs["node_bias"].copy()
-        bias[..., : inputs["node_keys"].shape[2]] = -1e9
+        bias[..., :-1] = -1e9  # the last key is no region's
         return {"node_bias": bias}
 
     assert_close(*step_both(*pipelines(built), "", range(2), 1, 30, no_regions), 0.005)

@@ -1,4 +1,5 @@
 import copy
+from itertools import product
 
 import numpy as np
 import pytest
@@ -6,6 +7,7 @@ import torch
 from lesioncap.engine.bundle.preprocessing import Preprocessing
 from lesioncap.engine.decoding.decoder import TokenSequence
 from lesioncap.engine.decoding.search import DecodingParams
+from lesioncap.engine.families.colitis.observed import LEVELS, observed
 from lesioncap.engine.families.colitis.pipeline import POSITIONS
 from lesioncap.engine.families.colitis.preprocessing import prepare
 from lesioncap.models import pretrained
@@ -28,7 +30,7 @@ PROMPTS = [
 def decode(pipeline, rows, search):
     """From the visual tokens and the heat map that the frames' workspace holds."""
     pipeline.frames.run(("graph",), rows)
-    decoder, names = pipeline.decoder("", search.beams), ("visual", "nodes", "mass", "grade_logits")
+    decoder, names = pipeline.decoder("", search.beams), pipeline.manifest.stages["memory"].inputs
     sequences = [
         TokenSequence({n: pipeline.frames.view(n, range(row, row + 1)) for n in names}, search) for row in rows
     ]
@@ -85,18 +87,31 @@ def test_our_t5_equals_transformers_generate(twins, search):
         assert decoded.tokens == wanted[0, 1:].tolist()
 
 
-def test_the_caption_follows_the_graph_and_not_the_pixels(mini_model, frames):
-    """The same visual tokens with the region moved: only the graph can tell the decoder where it is."""
+def test_the_positions_follow_the_graph(mini_model, frames):
+    """The same visual tokens with the regions moved: only the graph can tell the decoder where they are."""
+    pipeline = torch_pipeline(*mini_model)
+    workspace, row, grid = pipeline.frames, range(1), pipeline.manifest.preprocessing.grid
+    pipeline.encode([prepare(frames[0], pipeline.manifest.preprocessing)], row)
+    for zones in zip(range(9), np.roll(range(9), 4), strict=True):
+        maps = np.zeros((2, grid, grid))
+        for cells, zone in zip(maps, zones, strict=True):
+            cells[zone // 3 * (grid - 2) // 2 :, zone % 3 * (grid - 2) // 2 :][:2, :2] = 1
+        workspace.write("lesion_maps", row, maps.ravel())
+        text = pipeline.tokenizer.decode(decode(pipeline, row, DecodingParams(96))[0].tokens)
+        assert f"bleeding in the {POSITIONS[zones[0]]}." in text and f"lie in the {POSITIONS[zones[1]]}." in text
+
+
+def test_the_findings_follow_the_image(mini_model, frames):
+    """The same grade and graph, with another image's heads: the decoder must state whatever they found."""
     pipeline = torch_pipeline(*mini_model)
     workspace, row = pipeline.frames, range(1)
     pipeline.encode([prepare(frames[0], pipeline.manifest.preprocessing)], row)
-    for zone, position in enumerate(POSITIONS):
-        heat = np.zeros((16, 16))
-        heat[zone // 3 * 6 :, zone % 3 * 6 :][:4, :4] = 1
-        workspace.write("heat", row, heat.ravel())
-        assert f"in the {position} of" in pipeline.tokenizer.decode(decode(pipeline, row, DecodingParams(96))[0].tokens)
-    workspace.write("heat", row, 0)
-    assert "No region" in pipeline.tokenizer.decode(decode(pipeline, row, DecodingParams(96))[0].tokens)
+    maps = workspace.read("lesion_maps", row).reshape(2, -1)
+    for levels in product(range(3), repeat=4):
+        workspace.write("finding_logits", row, np.array(levels)[:, None] - [0.5, 1.5])
+        workspace.write("lesion_maps", row, (maps * (np.array(levels[2:])[:, None] > 0)).ravel())
+        text = pipeline.tokenizer.decode(decode(pipeline, row, DecodingParams(96))[0].tokens)
+        assert list(observed(text).values()) == [names[x] for names, x in zip(LEVELS.values(), levels, strict=True)]
 
 
 @torch.no_grad()

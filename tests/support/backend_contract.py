@@ -7,6 +7,7 @@ import pytest
 import torch
 from lesioncap.benchmarks.gpu.parity import check_a_b_a
 from lesioncap.engine.decoding.search import DecodingParams
+from lesioncap.models.colitis.heads import levels_of
 
 
 def exact(captioner):
@@ -37,10 +38,11 @@ class BackendContract:
         model, row = mini_model[0], range(1)
         (output,) = pipeline.infer([pipeline.probe(frames[0])], DecodingParams(1))
         tokens = np.random.default_rng(0).integers(2, 300, 96).tolist()
-        visual, heat = (torch.from_numpy(pipeline.frames.read(name, row)).float() for name in ("visual", "heat"))
+        names = ("visual", "lesion_maps", "finding_logits")
+        visual, maps, findings = (torch.from_numpy(pipeline.frames.read(name, row)).float() for name in names)
         cached = np.stack(list(pipeline.decoder().score(output.sequences[0], tokens)))
-        wanted = model(torch.tensor([[0, *tokens[:-1]]]), visual, model.graph(visual, heat))[0][0].log_softmax(1)
-        assert np.abs(cached - wanted.numpy()).max() < (1e-3 if exact(captioner) else 0.5)
+        logits, _ = model(torch.tensor([[0, *tokens[:-1]]]), visual, model.graph(visual, maps), levels_of(findings))
+        assert np.abs(cached - logits[0].log_softmax(1).numpy()).max() < (1e-3 if exact(captioner) else 0.5)
 
     @pytest.mark.parametrize("beams", [1, 4])
     def test_no_result_depends_on_its_neighbours(self, captioner, frames, beams):

@@ -19,13 +19,14 @@ _COLITIS = {
     "preprocessing": Preprocessing(96, 6),
     "backbone": c.BackboneConfig(None, stem=8, widths=(16, 16, 16, 16), depths=(1, 1, 1, 1), last_stride=1),
 }
+_LESIONS = {"findings": ("bleeding", "ulceration"), "lesions": ("bleeding", "ulceration"), "null_region": True}
 _ODD = c.DecoderConfig(None, vocabulary=301, width=40, heads=5, layers=2, feed_forward=51, max_tokens=35)
 _WIDE = c.DecoderConfig(None, vocabulary=263, width=320, heads=5, layers=1, feed_forward=290, max_tokens=35)
 _SMALL = c.DecoderConfig(None, vocabulary=301, width=32, heads=1, layers=1, feed_forward=64, max_tokens=35)
 CONFIGS = {
     "lux-odd": c.LuxConfig(**_COLITIS, graph=c.GraphConfig(nodes=3, hidden=16), decoder=_ODD),
-    "lux-wide": c.LuxConfig(**_COLITIS, graph=c.GraphConfig(hidden=16), decoder=_WIDE),
-    "dual": c.DualConfig(**_COLITIS, decoder=_ODD, refiner=_SMALL, prompt_tokens=45),
+    "lux-wide": c.LuxConfig(**_COLITIS, **_LESIONS, graph=c.GraphConfig(hidden=16), decoder=_WIDE),
+    "dual": c.DualConfig(**_COLITIS, **_LESIONS, decoder=_ODD, refiner=_SMALL, prompt_tokens=45),
     "llama": c.PlaqueConfig(
         64,
         c.SegmenterConfig((16,) * 4, (1,) * 4, (1,) * 4, 16),

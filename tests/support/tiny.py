@@ -10,7 +10,7 @@ _T5 = '{ pretrained = "", vocabulary = 448, width = 32, heads = 2, layers = 1, f
 
 DUAL = f"""
 name = "tiny-dual"
-validation = 0.2
+validation = 0
 [model]
 family = "dual"
 {_COLITIS}
@@ -33,7 +33,7 @@ graph_rate = 3e-3
 decoder_rate = 2e-2
 [refiner]
 epochs = 1
-simulated = 200
+simulated = 1600
 batch = 8
 decoder_rate = 2e-2
 """

@@ -41,6 +41,7 @@ def recipe(recipe_file):
     return replace(
         plain,
         model=replace(plain.model, peak_pooling=True, decoder=replace(plain.model.decoder, vocabulary=512)),
+        loss=replace(plain.loss, consistency=1),
         caveat="Learnt from drawings.",
         graph=Phase(epochs=1, graph_rate=1e-3),
         caption=replace(plain.caption, variants=2, recomposed=0.5, token_dropout=0.5),

@@ -172,7 +172,7 @@ def test_losses_by_hand():
         torch.tensor([[[0.0, -1e9, 0], [0, 0, 0], [9, 0, 0]]]),
         torch.tensor([[[1.0, 0, 0], [0, 0, 1], [0, 0, 0]]]),
     )
-    assert losses.alignment_loss(scores, prior) == pytest.approx(np.log(2) + np.log(3))
+    assert losses.alignment_loss(scores, prior) == pytest.approx(np.log(6) / 2)
     assert losses.ordinal_loss(torch.tensor([0.0, 5]), torch.tensor([0.5, -1])) == pytest.approx(np.log(2))
     target = torch.tensor([[0.5, 0.5], [0, 0]])
     assert losses.grade_loss(torch.zeros(2, 2), target, torch.tensor([1.0, 3])) == pytest.approx(2 * np.log(2))

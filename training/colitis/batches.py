@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ...calibration.dataset import Sample
+from ...calibration.evaluation.recordings import h264
 from ...calibration.readings import Reading
 from ...engine.families.colitis.pipeline import USABLE
 from ...engine.families.colitis.preprocessing import ColitisInput, prepare
@@ -22,6 +23,7 @@ from ..task import load_batches
 from .phantom import draw_phantom
 
 _MASK_SIDE = 192  # masks are moved at this size, which is ample for a map's cells
+_VIDEO_LINES = 576
 _MAX_LINES = 720  # a larger frame is shrunk before it is augmented, unless the network would see the difference
 
 
@@ -35,6 +37,17 @@ class Batch:
     view: Tensor  # (batch,), or IGNORED
     lesions: Tensor  # (batch, lesions, cells): the readers' mean cover of each cell, or -1 where it is not known
     samples: list[Sample]
+
+    def with_compressed_copies(self, count: int) -> "Batch":
+        """Returns the batch followed by its first `count` rows again, as they would be after H.264."""
+        side, copies = self.image.shape[1], []
+        for image in self.image[:count].cpu().numpy():
+            video = cv2.resize(image, (_VIDEO_LINES, _VIDEO_LINES), interpolation=cv2.INTER_CUBIC)
+            copies.append(resize(h264(video, int(torch.randint(25, 33, ())), "veryfast"), side))
+        labels = (self.field, self.target, self.mask, self.findings, self.view, self.lesions)
+        image = torch.cat([self.image, torch.from_numpy(np.stack(copies)).to(self.image.device)])
+        repeated = (torch.cat([tensor, tensor[:count]]) for tensor in labels)
+        return Batch(image, *repeated, self.samples + self.samples[:count])  # type: ignore[call-arg, arg-type]
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """A batch to a colitis model's loss."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
@@ -46,7 +48,14 @@ class Objective(ABC):
 
     def grading(self, batch: Batch) -> Tensor:
         """Returns the loss of the `grade` phase."""
-        return self._visual(batch, 1.0)[0]
+        if not self.weights.consistency:
+            return self._visual(batch, 1.0)[0]
+        copies = math.ceil(len(batch.samples) / 4)
+        loss, encoding = self._visual(batch.with_compressed_copies(copies), 1.0)
+        answers = [encoding.grade_logits.softmax(1)]
+        if encoding.finding_logits is not None:
+            answers.append(encoding.finding_logits.sigmoid())
+        return loss + self.weights.consistency * sum(F.mse_loss(x[:copies], x[-copies:]) for x in answers)
 
     def captioning(self, batch: Batch, phase: Phase) -> Tensor:
         """Returns the loss of the `caption` and `pseudo` phases."""

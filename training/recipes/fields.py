@@ -45,6 +45,7 @@ class LossWeights(Settings, frozen=True):
     grade: float = 0.3  # delta; in grade pre-training it is 1
     findings: float = 2.0  # these two are relative to the grade's
     view: float = 0.4
+    consistency: float = 0.0  # in `grade`: between a quarter of the frames and their copies after H.264
     balance: Share = 1.0  # a grade weighs its frequency to the power of minus this
     bce: float = 1.0  # PlaqueCap's eqs. 6 and 8
     dice: float = 1.0
