@@ -20,7 +20,8 @@ JSON_LENGTH = "Inference-Header-Content-Length"
 VERSION = "1"
 _MAX_JSON = 16_000_000  # bytes: parsed, it takes many times its size
 _Output = Literal["caption", "status", "grade", "record", "finish_reason"]
-_OUTPUTS: tuple[_Output, ...] = ("caption", "status", "grade", "record", "finish_reason")
+_USUAL: tuple[_Output, ...] = ("caption", "status", "grade", "record")  # where a request names none
+_OUTPUTS = (*_USUAL, "finish_reason")
 _INPUTS = {"file": ("BYTES", [1]), "pixels": ("UINT8", [-1, -1, 3]), "mask": ("BYTES", [1])}
 _Byte = Annotated[int, msgspec.Meta(ge=0, le=255)]
 
@@ -100,7 +101,7 @@ class Inference:
         if len(inputs) < len(request.inputs) or ("file" in inputs) == ("pixels" in inputs):
             raise InputError("Give either `file` or `pixels`, and each input once.")
         default = bool(request.parameters.pop("binary_data_output", False))
-        wanted = {output.name: output.parameters.binary_data for output in request.outputs} or dict.fromkeys(_OUTPUTS)
+        wanted = {output.name: output.parameters.binary_data for output in request.outputs} or dict.fromkeys(_USUAL)
         choices = Choices.model_validate(request.parameters)
         upload = Upload(inputs.get("file", inputs.get("pixels")), inputs.get("mask"), choices)  # type: ignore[arg-type]
         return cls(upload, {name: default if flag is None else flag for name, flag in wanted.items()}, request.id)

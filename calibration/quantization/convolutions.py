@@ -116,7 +116,8 @@ class _Editor:
 
         One zero point serves the three colours, so the padding is grey where it was the mean colour.
         """
-        subtract, multiply = (next(n for n in self.graph if n.op_type == op) for op in ("Sub", "Mul"))
+        subtract = next(n for n in self.graph if n.op_type == "Sub")
+        (multiply,) = subtract.outputs[0].consumers()
         mean, gain = (np.asarray(constant(n.inputs[1]))[:3] for n in (subtract, multiply))
         zero = np.round(mean.mean())
         stem.expect_shrunk(gain)

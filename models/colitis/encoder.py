@@ -83,14 +83,15 @@ class Grader(nn.Module):
         logits, evidence = self.head(features, share, peaks)
         top = logits.argmax(1)
         heat = grad_cam(evidence * share, top if grade is None else torch.where(grade >= 0, grade, top))
-        pooled = means if peaks is None else torch.cat([means, peaks], 1).to(features.dtype)
+        # As one token, so that a head exports as a MatMul: TensorRT accumulates no fp16 Gemm in fp32 on a T4.
+        pooled = (means if peaks is None else torch.cat([means, peaks], 1)).to(features.dtype)[:, None]
         return Encoding(
             self.visual_tokens(features),
             logits,
             heat,
             means[:, : self.config.backbone.widths[1]],  # conv3_x best tells another scope's mucosa from a photograph
-            self.finding_head(pooled).float().unflatten(1, (-1, 2)) if self.finding_head else None,
-            self.view_head(pooled).float() if self.view_head else None,
+            self.finding_head(pooled)[:, 0].float().unflatten(1, (-1, 2)) if self.finding_head else None,
+            self.view_head(pooled)[:, 0].float() if self.view_head else None,
             self.lesion_head(features).float().transpose(1, 2) if self.lesion_head else None,
         )
 

@@ -5,6 +5,7 @@ import msgspec
 import numpy as np
 import onnx
 import pytest
+from gpu_models import with_calibration
 from lesioncap.app.cli.main import main
 from lesioncap.calibration.quantization.config import QuantizationConfig
 from lesioncap.calibration.quantization.symmetric import write_symmetric_encoder
@@ -77,11 +78,12 @@ def test_info_describes_a_built_bundle(calibrated_fp16, tmp_path, capsys):
 @cross_build
 def test_int8_is_refused_unless_it_passed_the_accuracy_gate(calibrated, mini_fp16, tmp_path, capsys):
     failed = with_symmetric(calibrated, tmp_path / "failed", passed=False, agreement=0.96, expected_agreement=0.953)
-    for bundle, reason in ((mini_fp16, "has not been measured"), (failed, "95.3% of frames, where 97% is required")):
+    unmeasured = with_calibration(mini_fp16, tmp_path / "unmeasured", None)
+    for bundle, reason in ((unmeasured, "has not been measured"), (failed, "95.3% of frames, where 97% is required")):
         assert main(["build", str(bundle.folder), "--gpu", "t4", "--precision", "int8"]) == 1
         assert reason in capsys.readouterr().err
     with pytest.raises(ModelError, match="calibrate --keep-float"):
-        build_engines(mini_fp16, "t4", tmp_path / "out", quantize=write_symmetric_encoder)
+        build_engines(unmeasured, "t4", tmp_path / "out", quantize=write_symmetric_encoder)
     assert not (tmp_path / "out").exists()
 
 

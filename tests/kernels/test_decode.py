@@ -149,7 +149,7 @@ def test_batching_and_drafts_change_no_token_or_region(built):
         return [output.sequences[0] for output in outputs]
 
     (alone,), batched = decoded(1, False), decoded(3, False)
-    ours.table = table_from([*alone.tokens[:20], 5, *alone.tokens[21:]])  # right but for one token
+    ours.table = table_from(alone.tokens) | {tuple(alone.tokens[16:20]): 5}  # right but after one context
     drafted = decoded(3, True)
     assert len(set(alone.tokens)) > 2 and 0 < drafted[0].drafter.accepted < drafted[0].drafter.drafted
     assert (alone.tokens, alone.regions) == (batched[0].tokens, batched[0].regions)

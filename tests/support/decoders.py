@@ -46,6 +46,8 @@ def random_bundle(config, folder, onnx=False):
             parameter += 0.3 * torch.randn_like(parameter)
         elif "decoder." in name and name.endswith("_out.weight"):
             parameter *= 16
+        elif name.endswith("level_codes.codes"):  # or they would drown what differs between frames
+            parameter *= 0.1
     frames = [synthetic_frame(config.family, index, 3).pixels for index in range(2)]
     return model, export_bundle(model, Header("random", config), folder, frames, fp16=True, onnx=onnx)
 

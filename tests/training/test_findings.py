@@ -12,7 +12,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from lesioncap.app.cli.main import main
 from lesioncap.calibration.dataset import read_samples
+from lesioncap.calibration.quantization.quantize import open_pipeline, record_golden, write_int8
+from lesioncap.calibration.quantization.ranges import measure_ranges
 from lesioncap.engine import Captioner, InputError, Token
+from lesioncap.engine.bundle.manifest import Bundle
 from lesioncap.engine.families.colitis.formatter import format_caption
 from lesioncap.engine.families.colitis.observed import LESIONS, LEVELS, observed
 from lesioncap.engine.families.colitis.pipeline import POSITIONS
@@ -135,6 +138,12 @@ def test_the_dual_branch_model_starts_from_lux_and_exports(checkpoint, read_data
     results = [r for r in Captioner.load(tmp_path / "bundle", "cpu").caption_many(frames) if r.status == "ok"]
     assert results and all(result.observed.keys() == LEVELS.keys() for result in results)
     assert {region.kind for result in results for region in result.regions} <= set(LESIONS)
+
+    source = Bundle.open(tmp_path / "bundle")  # its second backbone's stage also reads the findings
+    (tmp_path / "int8").mkdir()
+    config = measure_ranges(source, [open_pipeline(source).probe(frame).tensors() for frame in frames[:4]])
+    int8 = Captioner.load(record_golden(write_int8(source, config, tmp_path / "int8")).folder, "cpu")
+    assert {result.status for result in int8.caption_many(frames)} >= {"ok"}
 
 
 def test_findings_cannot_be_added_to_a_checkpoint_without_their_heads(recipe, read_data, tmp_path):
