@@ -162,7 +162,8 @@ def test_a_mask_moves_with_its_frame(seed):
     frame[15:35, 20:50] = 255
     settings = Augmentation(jitter=0, turn=0.5, elastic=0.5, noise=0, zoom=0.5, quarter_turns=True)
     moved, mask = augment(frame, frame[..., 0], settings, np.random.default_rng(seed), True)
-    assert mask.any() and ((moved[..., 0] > 127) != (mask > 0)).mean() < 0.005
+    unblended = np.isin(moved[..., 0], (0, 255))
+    assert mask.any() and unblended.mean() > 0.9 and np.array_equal(moved[..., 0][unblended], mask[unblended])
 
 
 def test_losses_by_hand():
