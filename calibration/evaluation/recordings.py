@@ -1,6 +1,5 @@
 """What recording does to a frame. None of it should change a grade."""
 
-import av
 import cv2
 import numpy as np
 
@@ -9,6 +8,8 @@ _SCREEN = (1080, 1920)
 
 def h264(frame: np.ndarray, crf: int, preset: str = "medium") -> np.ndarray:
     """Returns an RGB frame after a round trip through x264, as a video's only frame."""
+    import av  # it loads slowly, and `caption` imports this module
+
     height, width = frame.shape[:2]
     even = np.pad(frame, ((0, height % 2), (0, width % 2), (0, 0)), "edge")
     encoder, decoder = av.CodecContext.create("libx264", "w"), av.CodecContext.create("h264", "r")
