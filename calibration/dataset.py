@@ -11,7 +11,8 @@ import numpy as np
 from ..engine.errors import InputError
 from ..engine.families.colitis.pipeline import UNUSABLE_VIEWS
 from ..engine.families.colitis.prompt import BLANK, VALUES, check_findings, finding_name, parse_grade
-from ..engine.frames import Frame, Scale, image_files, read_frame
+from ..engine.frames import Frame, only_frame
+from ..engine.io.folders import image_files
 from .readings import UNCLEAR, Lesions, Reading, read_mask, read_readings, read_views
 from .table import existing, find_table, keyword, read_rows
 
@@ -39,11 +40,21 @@ class Sample:
     by_expert: bool = True  # who gave `mes`. Any grade trains, and only an expert's is scored
     readings: tuple[Reading, ...] = ()
     cells: Mapping[str, str] = field(default_factory=dict, compare=False, repr=False)  # its row of labels.csv
+    where: str = field(default="", compare=False, repr=False)  # that row's line, for messages
 
     @property
     def plaque_captions(self) -> list[str]:
         """An IVUS frame's captions, from its largest plaque down."""
         return [text.strip() for text in self.caption.split("|")] if self.caption else []
+
+    def captions_of(self, plaques: int) -> list[str]:
+        """Returns `plaque_captions` for a mask with that many plaques. Several must be one for each."""
+        if 1 < len(self.plaque_captions) != plaques:
+            raise InputError(
+                f"{self.where or self.file}: there are {len(self.plaque_captions)} captions, and the mask's plaques "
+                f"number {plaques}; give one for each, largest first, or only the largest one's."
+            )
+        return self.plaque_captions
 
     def supplied(self) -> dict[str, str]:
         """Returns the findings for a metadata prompt, checked and in their standard spelling."""
@@ -54,9 +65,8 @@ class Sample:
 
     def frame(self, takes: Sequence[str]) -> Frame:
         """Reads the frame, with its findings if the model `takes` them. The mask is the answer, so it is left out."""
-        scales = (Scale((self.mm_per_pixel,) * 2),) if self.mm_per_pixel else ()
-        findings = self.supplied() if "findings" in takes else None
-        return Frame(read_frame(self.file), str(self.file), scales=scales, findings=findings)
+        frame = replace(only_frame(self.file), findings=self.supplied() if "findings" in takes else None)
+        return frame.with_scale(self.mm_per_pixel) if self.mm_per_pixel else frame
 
     def target(self, labels: Sequence[str]) -> np.ndarray:
         """Returns the share of each label: all zero with no grade, and a half each for a grade between two."""
@@ -169,7 +179,7 @@ def _from_table(table: Path) -> tuple[list[Sample], list[str]]:
         group, scale = keyword(row.get("group", "")) or None, _scale(row.get("mm per pixel", ""), where)
         sample = Sample(file, grade, caption, mask, group, _split(row.get("split", "")), findings, scale)
         by_expert = keyword(row.get("mes by", "")) in {*BLANK, "expert"}
-        sample = replace(sample, view=view, by_expert=by_expert, cells=row)
+        sample = replace(sample, view=view, by_expert=by_expert, cells=row, where=where)
         if samples.setdefault(file, sample) != sample:
             raise InputError(f"{where}: {row['file']} is listed twice, with different labels.")
     return list(samples.values()), notes

@@ -1,6 +1,8 @@
 """The public entry point."""
 
 import gc
+import os
+import threading
 import time
 from collections import deque
 from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Iterator
@@ -10,6 +12,7 @@ from functools import partial
 from itertools import count, islice
 from pathlib import Path
 from typing import Any, Self, TypeVar, Unpack
+from weakref import WeakSet
 
 import numpy as np
 
@@ -18,13 +21,13 @@ from .backends.selection import open_backend, precision_for, wants_gpu
 from .bundle import golden
 from .bundle.first_load import verified_step
 from .bundle.manifest import Bundle
-from .bundle.store import DEFAULT_MODEL, locate
+from .bundle.store import DEFAULT_MODEL, check_name, locate
 from .decoding.search import DecodingParams
-from .errors import Cancelled, DeviceError, InputError
+from .errors import Cancelled, DeviceError, InputError, ModelError
 from .families.registry import open_pipeline, own_options
-from .frames import Frame, Source, Unreadable, frames_to_caption, source_name
+from .frames import Frame, Source, Unreadable, frames_to_caption, source_name, the_only
 from .io.prefetch import prefetch
-from .machine import return_memory
+from .machine import keep_for_ever, return_memory
 from .options import Options, Request
 from .result import NOTICE, Result, Token
 from .runtime.pipeline import Pipeline
@@ -42,6 +45,12 @@ class Captioner:
 
     def __init__(self, bundle: Bundle, backend: Backend, verify: bool = True) -> None:
         self.bundle = bundle
+        self._inherited: Backend | None = None  # the parent's, in a forked process that has not used the model yet
+        self._open(backend, verify)
+        _CAPTIONERS.add(self)
+
+    def _open(self, backend: Backend, verify: bool) -> None:
+        bundle = self.bundle
         pipeline = open_pipeline(bundle, backend, check_suitability=True)
         pipeline.use_step(verified_step(bundle, pipeline) if verify else backend.step)
         self._pipeline: Pipeline | None = pipeline
@@ -54,14 +63,16 @@ class Captioner:
 
     @classmethod
     def load(
-        cls, model: str | Path = DEFAULT_MODEL, device: str = "auto", threads: int | None = None, backend: str = "auto"
+        cls, model: str | Path | None = None, device: str = "auto", threads: int | None = None, backend: str = "auto"
     ) -> Self:
-        """`model` is a reference model's name or a bundle's folder. `threads` defaults to the usable cores.
+        """`model` is a reference model's name or a bundle's folder, and by default `lux-mini`.
 
-        `device` is auto, cpu or cuda, and `backend` is auto, onnxruntime or tensorrt. Each result's
-        `model` says what was chosen.
+        `threads` defaults to the usable cores. `device` is auto, cpu or cuda, and `backend` is auto, onnxruntime or
+        tensorrt. Each result's `model` says what was chosen.
         """
-        bundle = Bundle.open(locate(model, precision_for(model, device, backend)))
+        check_name(model)
+        named = DEFAULT_MODEL if model is None else model
+        bundle = Bundle.open(locate(named, precision_for(named, device, backend)))
         try:
             return cls(*open_backend(bundle, device, backend, threads))
         except DeviceError:
@@ -71,6 +82,11 @@ class Captioner:
 
     @property
     def pipeline(self) -> Pipeline:
+        if self._inherited:
+            with self._reopening:
+                if self._inherited:
+                    self._open(self._inherited.reopened(), verify=False)
+                    self._inherited = None
         if (pipeline := self._pipeline) is None:
             raise Cancelled(_CLOSED)
         return pipeline
@@ -133,6 +149,7 @@ class Captioner:
 
     def close(self) -> None:
         """Returns the model's memory. Calls that are under way raise `Cancelled`."""
+        self._inherited = None
         if (pipeline := self._pipeline) is not None:
             self._pipeline = None
             pipeline.scheduler.alone(pipeline, lambda: None)
@@ -148,6 +165,13 @@ class Captioner:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _forked(self) -> None:
+        """A child has none of its parent's threads, and would wait for them to run the sessions, or to free them."""
+        if self._pipeline:
+            keep_for_ever(self._pipeline)
+            self._inherited, self._pipeline = self._pipeline.backend, None
+        self._reopening = threading.Lock()
 
     def _request(self, options: Options) -> tuple[Request, DecodingParams]:
         """Checks a call's options."""
@@ -217,7 +241,7 @@ class Captioner:
                     return
                 self._raise_if_stopped(request)
                 first = in_flight[0]  # it stays there meanwhile, so that it is cancelled with the others
-                result = self._finish(first, request) if isinstance(first, Task) else first
+                result = self._finish_or_error(first, request) if isinstance(first, Task) else first
                 in_flight.popleft()
                 yield result
         finally:
@@ -230,16 +254,14 @@ class Captioner:
 
     def _only_task(self, source: Source | Frame, request: Request, params: DecodingParams) -> Task:
         self._raise_if_stopped(request)
-        started, frames = time.perf_counter(), frames_to_caption(source, request.options.get("bgr", False))
-        frame = next(frames)
-        if next(frames, None) is not None:
-            raise InputError(f"{frame.source or 'The image'} holds several frames, where one is expected.")
+        started = time.perf_counter()
+        frame = the_only(frames_to_caption(source, request.options.get("bgr", False)))
         return self._task(frame, request, params, started)
 
     def _tasks(
         self, source: Source | Frame | Unreadable, request: Request, params: DecodingParams
     ) -> Iterator[Task | Result]:
-        """A task for each frame of a source. The first that cannot be used ends it, with an `error` result."""
+        """A task for each frame of a source, or an `error` result for one that cannot be used."""
         if isinstance(source, Unreadable):
             yield self._error(source, params, 0)
             return
@@ -247,16 +269,29 @@ class Captioner:
         started = time.perf_counter()
         try:
             for frame in frames_to_caption(source, request.options.get("bgr", False)):
-                yield self._task(frame, request, params, started)
+                yield self._bulk_task(frame, request, params, started)
                 index, started = index + 1, time.perf_counter()
         except InputError as error:
             yield self._error(Unreadable(name, index, str(error)), params, time.perf_counter() - started)
+
+    def _bulk_task(
+        self, frame: Frame | Unreadable, request: Request, params: DecodingParams, started: float
+    ) -> Task | Result:
+        if isinstance(frame, Frame):
+            try:
+                return replace(self._task(frame, request, params, started), bulk=True)
+            except (Cancelled, DeviceError):
+                raise
+            except Exception as error:
+                frame = Unreadable(frame.source, frame.index, _reason(error), frame.time_s)
+        return self._error(frame, params, time.perf_counter() - started)
 
     def _task(self, frame: Frame, request: Request, params: DecodingParams, started: float) -> Task:
         """Preprocesses a frame, whose reading began at `started`. If its pixels are refused, the task is finished."""
         options = own_options(self.pipeline, frame.options) | own_options(self.pipeline, request.family_options)
         model_input = self.pipeline.prepare(request.with_scale(frame), **options)
         task = Task(model_input, params, source=frame.source, frame=frame.index, time_s=frame.time_s)
+        task.about = {"sampling": frame.sampling, "pixel_aspect": round(frame.pixel_aspect, 6)}
         if refusal := self.pipeline.refuse(model_input):
             task.output = ModelOutput(refusal=refusal)
         task.prepare_seconds = time.perf_counter() - started
@@ -269,6 +304,16 @@ class Captioner:
     def _finish(self, task: Task, request: Request) -> Result:
         self._wait(request, lambda: task.finished)
         return self._result(task)
+
+    def _finish_or_error(self, task: Task, request: Request) -> Result:
+        """A failure is the frame's own if the model still runs on its synthetic frame. If not, that raises."""
+        try:
+            return self._finish(task, request)
+        except (Cancelled, DeviceError):
+            raise
+        except Exception as error:
+            self.warm_up()
+            return self._error(Unreadable(task.source, task.frame, _reason(error), task.time_s), task.params, 0)
 
     def _wait(self, request: Request, ready: Callable[[], bool]) -> None:
         """Runs the scheduler, or waits while another thread does, until `ready` is true or the call must stop."""
@@ -291,11 +336,12 @@ class Captioner:
             fields = {"status": "ok", "field": list(task.input.box), **self.pipeline.as_written(output.sequences)}
             fields |= self.pipeline.describe(task.input, output)
         seconds = (task.prepare_seconds, task.network_seconds, time.perf_counter() - started)
-        fields |= self._about(task.params, *seconds)
+        fields |= task.about | self._about(task.params, *seconds)
         return self._result_type(task.source, task.frame, time_s=task.time_s, **fields)
 
     def _error(self, frame: Unreadable, params: DecodingParams, seconds: float) -> Result:
-        return self._result_type(frame.source, frame.index, "error", frame.reason, **self._about(params, seconds, 0, 0))
+        about = self._about(params, seconds, 0, 0)
+        return self._result_type(frame.source, frame.index, "error", frame.reason, time_s=frame.time_s, **about)
 
     def _about(self, params: DecodingParams, prepare: float, network: float, describe: float) -> dict[str, Any]:
         """A result's `timing_ms`, from these seconds, and its `model`."""
@@ -304,3 +350,20 @@ class Captioner:
         if self.bundle.manifest.caveat:
             model["caveat"] = self.bundle.manifest.caveat
         return {"timing_ms": {name: round(1000.0 * value, 2) for name, value in seconds.items()}, "model": model}
+
+
+def _reason(error: Exception) -> str:
+    """A library's message is left out, since it may quote the frame."""
+    if isinstance(error, InputError | ModelError):
+        return str(error)
+    return f"The frame could not be captioned, because of a bug in lesioncap ({type(error).__name__})."
+
+
+def _after_fork() -> None:
+    for captioner in _CAPTIONERS:
+        captioner._forked()
+
+
+_CAPTIONERS: WeakSet[Captioner] = WeakSet()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

@@ -3,7 +3,6 @@
 import math
 import threading
 import time
-from dataclasses import replace
 from numbers import Real
 from typing import Any, TypedDict
 
@@ -12,7 +11,7 @@ from .decoding.search import DecodingParams
 from .errors import Cancelled, InputError, TimedOut
 from .families.colitis.fields import DualOptions
 from .families.ivus.fields import IvusOptions
-from .frames import Frame, Scale
+from .frames import Frame
 
 
 class CommonOptions(TypedDict, total=False):
@@ -63,7 +62,7 @@ class Request:
     def with_scale(self, frame: Frame) -> Frame:
         """The frame with the call's scale in place of its own, if the call has one."""
         scale = self.options.get("mm_per_pixel")
-        return replace(frame, scales=(Scale((float(scale), float(scale))),)) if scale else frame
+        return frame.with_scale(float(scale)) if scale else frame
 
     @property
     def may_stop(self) -> bool:

@@ -65,6 +65,8 @@ class Result(IvusFields, ColitisFields, _ResultFields):
 
     raw_caption: str | None = None  # the decoder's own text, before any rule
     finish_reason: Literal["end", "length"] | None = None  # "length": the token limit cut the caption short
+    sampling: str | None = None  # such as "one frame every 5 s"; None where every frame was read
+    pixel_aspect: float = 1.0  # a pixel's width over its height; a picture of the frame must be stretched by it
     timing_ms: dict[str, float] = dataclasses.field(default_factory=dict, compare=False)
     model: dict[str, Any] = dataclasses.field(default_factory=dict)
     # The model's map over `field`, from 0 to 1. For colitis it is Grad-CAM's.

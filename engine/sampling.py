@@ -23,6 +23,13 @@ class Every:
         if self.frames < 1 or (self.seconds is not None and not (self.frames == 1 and 1e-6 <= self.seconds < math.inf)):
             raise InputError("Sample by a whole number of frames or by a number of seconds, above 0.")
 
+    @property
+    def in_words(self) -> str | None:
+        """The sampling as a record states it, or None where every frame is read."""
+        if self.seconds is not None:
+            return f"one frame every {self.seconds:g} s"
+        return f"one frame in {self.frames}" if self.frames > 1 else None
+
 
 EVERY_FRAME = Every()
 
@@ -45,6 +52,11 @@ class Cursor:
     stop: int | None = None
     only: Mapping[int, float | None] | None = None  # these frames alone: their times, by index
     index: int = 0  # of the frame being read, and so of a failure
+
+    def fit_to(self, frames: int) -> None:
+        """Takes the number of frames that a source states. A still is not sampled, so its record must not say so."""
+        if frames == 1:
+            self.every = EVERY_FRAME
 
     def covers(self, index: int) -> bool:
         return self.start <= index and (self.stop is None or index < self.stop)

@@ -53,12 +53,13 @@ def compare(sample: Sample, result: Result) -> Comparison:
         scores["dice"], scores["iou"] = overlap(marked, fill(result.regions, truth.shape))
 
     found, plaques, captions = [fill([region], truth.shape) for region in result.regions], [], []
+    references = sample.captions_of(len(wanted))
     for index, plaque in enumerate(wanted):
         shared = [np.count_nonzero(plaque.pixels & pixels) for pixels in found]
         region = result.regions[int(np.argmax(shared))] if any(shared) else None
         placed = bool(region and region.arc and _same_place(region.arc, plaque.arc))
         plaques.append({"plaque_found": float(bool(region)), "plaque_position": float(placed)})
-        for reference in sample.plaque_captions[index : index + 1]:
+        for reference in references[index : index + 1]:
             captions += [(region.caption, reference)] if region and region.caption else []
             if appearance := _APPEARANCE.search(reference):
                 alike = bool(region and appearance[0] in str(region.caption))

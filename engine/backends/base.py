@@ -7,6 +7,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from ..errors import DeviceError
+
 Buffer = Any  # the back end's own array type; slicing its first axis gives a view
 Run = Callable[[], None]
 T = TypeVar("T")
@@ -74,6 +76,12 @@ class Backend(ABC):
     def capture(self, run: Run) -> Run:
         """The same work as a CUDA graph, where the back end has `buckets`. It may call `run` to warm up."""
         return run
+
+    def reopened(self) -> "Backend":
+        """The same back end, opened afresh in a process that has forked since."""
+        raise DeviceError(
+            f"{self.name} on {self.device} cannot be used after a fork; load the model in a process that was spawned."
+        )
 
     def use_step(self, step: str) -> None:
         """Chooses one of `steps` for the decoders that are opened from now on."""

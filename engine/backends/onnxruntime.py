@@ -2,13 +2,14 @@
 
 import os
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 
 import numpy as np
 
 from ..bundle.manifest import Bundle
 from ..errors import DeviceError, ModelError
-from ..machine import has_vnni, processor
+from ..machine import processor, usable_cores
 from .base import GRAPH_STAGE, Backend, Buffer, Run
 
 # ONNX Runtime reports to its makers unless this is set before it loads; its API's switch comes too late.
@@ -19,6 +20,11 @@ import onnxruntime
 CUDA_PROVIDER = "CUDAExecutionProvider"
 CUDA_ADVICE = "ONNX Runtime cannot load CUDA or cuDNN; install onnxruntime-gpu[cuda,cudnn]."
 _LIGHT_STAGES = (GRAPH_STAGE, "pick")  # too little work to pay for waking a thread
+# A serialised graph, since the base install has no `onnx`: int32[4,16] y = MatMulInteger(uint8[4,64] a, int8[64,16] b)
+_MATMUL = bytes.fromhex(
+    "080a3a610a180a01610a0162120179220d4d61744d756c496e746567657212066d61746d756c5a130a0161120e0a0c080212080a0208040a"
+    "0208405a130a0162120e0a0c080312080a0208400a02081062130a0179120e0a0c080612080a0208040a02081042040a001015"
+)
 
 
 def check_installation() -> None:
@@ -35,8 +41,20 @@ def check_installation() -> None:
 
 def default_threads() -> int:
     """The cores that this process may use. A decode step is bound by memory, and gains nothing past 8."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(cores or 1, 8)
+    return min(usable_cores(), 8)
+
+
+@cache
+def saturates() -> bool:
+    """Whether u8 x s8 products overflow 16 bits here, as on x86 with no VNNI of either width.
+
+    Asking the kernel itself holds for any processor, and for an emulated one.
+    """
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    session = onnxruntime.InferenceSession(_MATMUL, options, ["CPUExecutionProvider"])
+    (product,) = session.run(None, {"a": np.full((4, 64), 255, np.uint8), "b": np.full((64, 16), 127, np.int8)})
+    return bool((product != 64 * 255 * 127).any())
 
 
 def open_session(
@@ -54,7 +72,7 @@ def open_session(
     # or they would take the next stage's cores.
     options.add_session_config_entry("session.intra_op.spin_duration_us", "400")
     # Without VNNI, u8 x s8 products saturate. This makes them u8 x u8, at 2.6 times the cost where VNNI exists.
-    options.add_session_config_entry("session.x64quantprecision", "0" if has_vnni() else "1")
+    options.add_session_config_entry("session.x64quantprecision", "1" if saturates() else "0")
     for name, size in (sizes or {}).items():
         options.add_free_dimension_override_by_name(name, size)
     try:
@@ -85,13 +103,17 @@ class OrtBackend(Backend):
     name, device = "onnxruntime", "cpu"
 
     def __init__(self, bundle: Bundle, threads: int | None = None) -> None:
-        self.identity = f"onnxruntime {onnxruntime.__version__} {processor()}"
+        self.identity = f"onnxruntime {onnxruntime.__version__} {processor()} {saturates()}"
+        self._opened_with = bundle, threads
         self.precision, stages = bundle.manifest.precision, bundle.manifest.stages
         self.overlaps = (threads or default_threads()) >= 4  # with fewer, either stage fills the cores
         self.sessions = {
             name: open_session(bundle.path(stage.file), 1 if name.endswith(_LIGHT_STAGES) else threads)
             for name, stage in stages.items()
         }
+
+    def reopened(self) -> "OrtBackend":
+        return OrtBackend(*self._opened_with)
 
     def allocate(self, shape: tuple[int, ...], dtype: str) -> np.ndarray:
         return np.zeros(shape, dtype)

@@ -6,6 +6,7 @@ from pathlib import Path
 from ..errors import ModelError
 from ..files import cache_folder, sha256
 from ..machine import fingerprint
+from .manifest import MANIFEST
 
 DEFAULT_MODEL = "lux-mini"
 EXPORTED_MODELS = (
@@ -30,8 +31,17 @@ def cached_bundle(name: str, precision: str) -> Path:
     return cache_folder() / "bundles" / f"{name}-{precision}-{key[:12]}"
 
 
+def check_name(model: object) -> None:
+    """Raises `ModelError` for a name that a user gave, if it is both a reference model's and a bundle's folder."""
+    if model in (DEFAULT_MODEL, *EXPORTED_MODELS) and Path(str(model), MANIFEST).is_file():
+        raise ModelError(
+            f"{model} names both a reference model and the bundle in ./{model}; "
+            f"write ./{model} for the bundle, or rename that folder for the reference model."
+        )
+
+
 def locate(model: str | Path, precision: str = "int8") -> Path:
-    """The folder of a reference model or of a bundle. A name wins over a folder called the same: write ./name."""
+    """The folder of a reference model or of a bundle."""
     if model == DEFAULT_MODEL:
         return _shipped(_SHIPPED, DEFAULT_MODEL)
     if model in EXPORTED_MODELS:

@@ -26,6 +26,11 @@ class DevicePixels(Protocol):
 Pixels = np.ndarray | DevicePixels
 
 
+def square_size(width: int, height: int, aspect: float) -> tuple[int, int]:
+    """The size of a picture once its pixels, `aspect` times as wide as high, are made square. No side shrinks."""
+    return round(width * max(aspect, 1)), round(height * max(1 / aspect, 1))
+
+
 def to_grey(pixels: Pixels) -> Pixels:
     return cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY) if isinstance(pixels, np.ndarray) else pixels.grey()
 

@@ -1,6 +1,7 @@
 """What the image, video and DICOM readers return, and the size limit that they share."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Literal
 
 import numpy as np
 
@@ -8,6 +9,9 @@ from ..errors import InputError
 from .signatures import Kind
 
 MAX_PIXELS = 64_000_000  # about twice an 8K frame
+_MAX_ASPECT = 3.1  # no standard's pixel is more oblong
+
+ColourMatrix = Literal["bt601", "bt709", "bt2020"]
 
 
 @dataclass(frozen=True)
@@ -16,6 +20,7 @@ class Scale:
 
     mm_per_pixel: tuple[float, float]  # across and down
     box: tuple[int, int, int, int] | None = None  # None is the whole frame
+    source: str = field(default="supplied", compare=False)  # by the caller, or else the DICOM attribute's keyword
 
 
 @dataclass(frozen=True)
@@ -41,6 +46,8 @@ class Contents:
     series: str = ""  # equal within a DICOM series; a digest, so that no identifier travels with it
     number: int = 0  # its place in that series
     pullback: Pullback | None = None
+    patient: str = ""  # such a digest too; empty where the header names none
+    instance: str = ""  # and of this one object
 
 
 @dataclass(frozen=True)
@@ -51,6 +58,12 @@ class Decoded:
     pixels: np.ndarray | None
     time_s: float | None = None
     scales: tuple[Scale, ...] = ()
+    pixel_aspect: float = 1.0  # a pixel's width over its height
+
+
+def checked_aspect(ratio: float) -> float:
+    """Returns a pixel's stated width over its height, or 1 where that is only rounding or cannot be true."""
+    return ratio if 1 / _MAX_ASPECT < ratio < _MAX_ASPECT and abs(ratio - 1) > 0.005 else 1.0
 
 
 def check_size(width: int, height: int) -> None:

@@ -1,17 +1,17 @@
 """Video files: frames in the order shown, with their true times."""
 
+import io
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import BinaryIO
 
 import av
-import numpy as np
 from av.container import InputContainer
-from av.video.reformatter import VideoReformatter
 
 from ..errors import InputError
 from ..sampling import Cursor, check_count
-from .records import MAX_PIXELS, Contents, Decoded, check_size
+from .records import MAX_PIXELS, ColourMatrix, Contents, Decoded, check_size, checked_aspect
+from .video_pixels import VideoPixels
 
 _INDEXED = {"mov", "matroska", "avi"}  # these state their length
 _BARE = {"h264", "hevc", "mpegvideo"}  # no container and so no times, as DICOM may hold them
@@ -24,6 +24,7 @@ _LIMIT = {"max_pixels": str(MAX_PIXELS)}
 _COUNTED = 1000  # frames: a video said to have fewer is quick to count, or states no true length
 _SEEK_S = 5.0  # a nearer frame is reached sooner by decoding
 _SLACK_S = 0.25  # by which a whole file's frames may end before its stated length
+_SEGMENT = b"\x18\x53\x80\x67"  # Matroska's outermost element
 
 
 def video_contents(file: BinaryIO) -> Contents:
@@ -35,26 +36,41 @@ def video_contents(file: BinaryIO) -> Contents:
         return Contents("video", max(frames, 1), video.duration_s or None)
 
 
-def video_frames(file: BinaryIO, cursor: Cursor, times: Sequence[float] = ()) -> Iterator[Decoded]:
+def video_frames(
+    file: BinaryIO, cursor: Cursor, matrix: ColourMatrix | None = None, times: Sequence[float] = ()
+) -> Iterator[Decoded]:
     """Decodes the frames that `cursor` selects. `times` are used for an elementary stream, which has none."""
     with _opened(file) as video:
         timed = video.timed(times if video.format in _BARE else ())
         seekable = video.format in _INDEXED - {"avi"}
+        converter = VideoPixels(checked_aspect(float(video.stream.sample_aspect_ratio or 1)), matrix)
         for index, time_s, frame in video.seek(cursor.only) if cursor.only and seekable else cursor.pick(timed):
-            yield Decoded(index, None if frame is None or frame.is_corrupt else video.rgb(frame), time_s)
+            pixels, aspect = (None, 1.0) if frame is None or frame.is_corrupt else converter.rgb(frame)
+            yield Decoded(index, pixels, time_s, pixel_aspect=aspect)
 
 
 @contextmanager
 def _opened(file: BinaryIO) -> Iterator["_Video"]:
+    lacks_its_end = _is_cut_matroska(file)
     try:
         with av.open(file, "r", options=_LIMIT, container_options=_OPTIONS) as container:
-            yield _Video(container)
+            yield _Video(container, lacks_its_end)
     except av.FFmpegError:
         raise InputError("it is truncated or damaged, or not a video in a known format") from None
 
 
+def _is_cut_matroska(file: BinaryIO) -> bool:
+    """Returns whether a file is shorter than the Matroska segment that it opens."""
+    head, size = file.read(256), file.seek(0, io.SEEK_END)
+    file.seek(0)
+    stated = head.partition(_SEGMENT)[2][:8]
+    width = 9 - int.from_bytes(stated[:1]).bit_length()  # EBML gives it by the leading zeros
+    unknown = 2 ** (7 * width) - 1
+    return size < int.from_bytes(stated[:width]) & unknown < unknown
+
+
 class _Video:
-    def __init__(self, container: InputContainer) -> None:
+    def __init__(self, container: InputContainer, lacks_its_end: bool) -> None:
         streams = [s for s in container.streams.video if not s.disposition & av.stream.Disposition.attached_pic]
         if not streams or streams[0].codec_context is None:
             raise InputError("it holds no video that can be decoded")
@@ -67,23 +83,32 @@ class _Video:
         codec.options = dict(_LIMIT)
         self._tick = float(self.stream.time_base or 0)
         self._step = 1 / float(self.stream.average_rate or self.stream.guessed_rate or 25)
+        self._lacks_its_end, self._demuxed_s = lacks_its_end, 0.0
         self.duration_s = self._stated_length() or (container.duration or 0) / av.time_base
         self.stated_frames = self.stream.frames or round(self.duration_s / self._step)
         check_count(self.stream.frames)
-        self._reformatter = VideoReformatter()
 
     def _stated_length(self) -> float:
         """Returns the video stream's duration in seconds. The container's may be longer, with its sound."""
         if self.format == "avi":  # FFmpeg shortens a cut AVI's duration to fit the file
             return self.stream.frames * self._tick
-        if tag := self.stream.metadata.get("DURATION"):  # Matroska's
-            return sum(float(part) * 60**power for power, part in enumerate(reversed(tag.split(":"))))
-        return (self.stream.duration or 0) * self._tick
+        if self.format != "matroska":
+            return (self.stream.duration or 0) * self._tick
+        # Either of Matroska's two durations may be stale, so one is believed only if something else bears it out.
+        whole = (self.container.duration or 0) / av.time_base
+        with suppress(KeyError, ValueError, OverflowError):
+            parts = reversed(self.stream.metadata["DURATION"].split(":"))
+            return min(whole, sum(float(part) * 60**power for power, part in enumerate(parts)))
+        return whole if self._lacks_its_end else 0
 
     def _decoded(self) -> Iterator[av.VideoFrame | None]:
         """Yields the frames in display order, and None for one that could not be decoded."""
         begun = False
-        for packet in self.container.demux(self.stream):
+        for packet in self.container.demux(*([] if self.format == "matroska" else [self.stream])):
+            if packet.pts is not None:
+                self._demuxed_s = max(self._demuxed_s, float((packet.pts + (packet.duration or 0)) * packet.time_base))
+            if packet.stream is not self.stream:
+                continue
             try:
                 frames = self.stream.decode(packet)
             except av.InvalidDataError:
@@ -110,6 +135,8 @@ class _Video:
             yield round(last, 6) + 0.0, frame
         if end is None:
             raise InputError("it holds no frame that can be decoded")
+        if self.format == "matroska":  # its sound may outlast its pictures
+            end = max(end, self._demuxed_s)
         if self.format in _INDEXED and end + _SLACK_S < (stated := self._stated_length()):
             raise InputError(f"it is cut short, at {last:.1f} of {stated:.1f} seconds")
 
@@ -127,8 +154,3 @@ class _Video:
             if (self._stamp(frame) or 0) < target:
                 frame = next((later for later in frames if (self._stamp(later) or 0) >= target), None)
             yield index, times[index], frame
-
-    def rgb(self, frame: av.VideoFrame) -> np.ndarray:
-        """Returns a frame as upright RGB, converted by its own colour matrix and range."""
-        pixels = self._reformatter.reformat(frame, format="rgb24", threads=1).to_ndarray()
-        return np.ascontiguousarray(np.rot90(pixels, round(frame.rotation / 90)))

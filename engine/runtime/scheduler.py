@@ -15,6 +15,8 @@ from ..decoding.greedy import DeviceGreedy, FusedGreedy, HostGreedy
 from ..errors import LesioncapError, ModelError
 from .task import ModelOutput, PipelineCoroutine, Task
 
+_BULK_SECONDS = 0.1  # however many single frames go first, one of a longer job starts this often
+
 
 class Runnable(Protocol):
     """What the scheduler needs of a pipeline."""
@@ -31,6 +33,8 @@ class Scheduler:
 
     def __init__(self) -> None:
         self._waiting: deque[Task] = deque()
+        self._bulk: deque[Task] = deque()  # these wait for the others
+        self._bulk_started = 0.0
         self._started: dict[int, tuple[Task, PipelineCoroutine]] = {}  # by row of the frames' workspace
         self._unplaced: list[TokenSequence] = []  # waiting for a row of their decoder
         self._outputs: list[tuple[Task, ModelOutput]] = []  # of the step that is under way
@@ -38,7 +42,7 @@ class Scheduler:
         self._news, self._driving = threading.Condition(), False
 
     def submit(self, task: Task) -> Task:
-        self._waiting.append(task)
+        (self._bulk if task.bulk else self._waiting).append(task)
         return task
 
     def decoder(self, pipeline: Runnable, name: str = "", beams: int = 1) -> Decoder:
@@ -109,7 +113,7 @@ class Scheduler:
             self._drop_finished()
             tasks = self._start(pipeline, waiting) or self._decode(pipeline)
         except BaseException as error:
-            self._abandon(error)
+            self._abandon(error, waiting)
             if not isinstance(error, Exception):
                 raise
             return True
@@ -126,8 +130,10 @@ class Scheduler:
     def _start(self, pipeline: Runnable, waiting: deque[Task]) -> list[Task]:
         """Encodes waiting frames into free rows, and returns their tasks."""
         rows: list[int] = []
-        while waiting and len(rows) < pipeline.backend.encode_rows and len(self._started) < pipeline.backend.rows:
-            if (task := waiting.popleft()).live:
+        while len(rows) < pipeline.backend.encode_rows and len(self._started) < pipeline.backend.rows:
+            if (task := self._next(waiting)) is None:
+                break
+            if task.live:
                 rows.append(next(row for row in range(pipeline.backend.rows) if row not in self._started))
                 self._started[rows[-1]] = task, pipeline.coroutine(task, range(rows[-1], rows[-1] + 1))
         for part in _consecutive(rows):
@@ -135,6 +141,20 @@ class Scheduler:
         for row in rows:
             self._resume(row)
         return [self._started[row][0] for row in rows]
+
+    def _next(self, waiting: deque[Task]) -> Task | None:
+        """Takes the task that may start now out of its queue."""
+        started = [task for task, _ in self._started.values()]
+        if any(task.retried for task in started):
+            return None
+        if waiting and waiting[0].retried:
+            return None if started else waiting.popleft()
+        if self._bulk and waiting is self._waiting:
+            overdue = time.perf_counter() - self._bulk_started > _BULK_SECONDS
+            if overdue or not (waiting or any(not task.bulk for task in started)):
+                self._bulk_started = time.perf_counter()
+                return self._bulk.popleft()
+        return waiting.popleft() if waiting else None
 
     def _decode(self, pipeline: Runnable) -> list[Task]:
         """Advances every decoder, and returns the tasks in flight."""
@@ -170,21 +190,31 @@ class Scheduler:
             for decoder in self._decoders.values():
                 decoder.release()
 
-    def _abandon(self, error: BaseException) -> None:
-        """Frames in flight share a failure. An interrupt is one thread's alone, so they start again."""
-        tasks = [task for task, _ in self._started.values()]
+    def _abandon(self, error: BaseException, waiting: deque[Task]) -> None:
+        """A failure is the frame's own only if it ran alone, so frames that shared the step are retried one by one.
+
+        An interrupt is one thread's, so they all start again.
+        """
+        tasks = [task for task, _ in self._started.values() if task.live]
+        failed, alone = isinstance(error, Exception), len(self._started) == 1
         self._started, self._unplaced, self._outputs = {}, [], []
         for decoder in self._decoders.values():
             decoder.reset()
-        for task in tasks:
-            if isinstance(error, LesioncapError):
-                task.error = error
-            elif isinstance(error, Exception):
-                task.error = ModelError(f"The model failed: {' '.join(str(error).split())}")
-                task.error.__cause__ = error
+        for task in reversed(tasks):
+            if failed and alone:
+                task.error = _as_our_error(error)
             else:
-                task.sequences = []
-                self._waiting.appendleft(task)
+                task.sequences, task.retried = [], task.retried or failed
+                waiting.appendleft(task)
+
+
+def _as_our_error(error: BaseException) -> LesioncapError:
+    """Returns the error itself if it is one of ours, and otherwise a `ModelError` that it caused."""
+    if isinstance(error, LesioncapError):
+        return error
+    failure = ModelError(f"The model failed: {' '.join(str(error).split())}")
+    failure.__cause__ = error
+    return failure
 
 
 def _consecutive(rows: list[int]) -> list[range]:

@@ -51,15 +51,18 @@ class Task(Generic[InputT]):
     params: DecodingParams
     check_suitability: bool = True
     streamed: bool = False  # its tokens are read as they come
+    bulk: bool = False  # it is one of many frames, so a single frame goes before it
 
-    source: str | None = None  # these four are for its record
+    source: str | None = None  # these five are for its record
     frame: int = 0
     time_s: float | None = None
+    about: dict[str, Any] = field(default_factory=dict)  # the record's fields on how it was read
     prepare_seconds: float = 0.0
 
     sequences: list[TokenSequence] = field(default_factory=list)  # all that its coroutine has yielded
     output: ModelOutput | None = None
     error: BaseException | None = None
+    retried: bool = False  # a step that it shared failed, so it now runs alone
     cancelled: bool = False  # any thread may set it
     network_seconds: float = 0.0  # its share of the scheduler's steps
 

@@ -8,7 +8,7 @@ import warnings
 import imagecodecs
 import numpy as np
 import pytest
-from clinical import IDENTITY, dataset, shades, tool, write_dicom, write_video
+from clinical import IDENTITY, dataset, jpeg, shades, tool, write_dicom, write_video
 from hypothesis import given
 from hypothesis import strategies as st
 from lesioncap.engine import InputError
@@ -25,12 +25,6 @@ SMOOTH = np.array(Image.fromarray(COLOUR[0, :2, :2]).resize((64, 48), Image.Resa
 
 def pixels(source):
     return np.array(list(read_frames(source))).astype(int)
-
-
-def jpeg(picture, **options):
-    file = io.BytesIO()
-    Image.fromarray(picture).save(file, "JPEG", quality=98, **options)
-    return file.getvalue()
 
 
 @pytest.mark.parametrize(
@@ -238,7 +232,7 @@ def test_an_image_loads_no_clinical_library(tmp_path):
 import sys
 from lesioncap.app.cli.main import main
 assert main(["caption", "a.png", "--out", "out", "--threads", "1", "--device", "cpu"]) == 0
-assert not {"pydicom", "highdicom", "av"} & set(sys.modules)
+assert not {"pydicom", "imagecodecs", "av"} & set(sys.modules)
 """
     assert subprocess.run([sys.executable, "-c", script], cwd=tmp_path).returncode == 0
 

@@ -1,7 +1,7 @@
 import re
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from lesioncap.engine.families.colitis.findings import findings
 from lesioncap.engine.families.colitis.formatter import format_caption
@@ -103,7 +103,8 @@ def test_formatting_never_changes_the_findings(words):
 KEPT = ["MES", "Mayo", "0", "3", "0-1", "2.5", ".5", "no", "not", "without", "was", "were", "is", "had", "A", "an"]
 
 
-@given(st.lists(st.sampled_from([*WORDS, *KEPT, "there"]), max_size=25), st.booleans())
+@settings(max_examples=300)
+@given(st.lists(st.sampled_from([*WORDS, *KEPT, "there"]) | st.text(max_size=6), max_size=25), st.booleans())
 def test_formatting_keeps_every_number_negation_grade_and_tense(words, ended):
     def kept(text):
         found = re.findall(r"[\w-]+(?:\.\d+)?|\.\d+", text)
@@ -111,3 +112,4 @@ def test_formatting_keeps_every_number_negation_grade_and_tense(words, ended):
 
     raw = "MES 2: " + " ".join(words)
     assert kept(formatted(raw, ended)) == kept(raw)
+    assert sorted(re.findall(r"\d+", formatted(raw, ended))) == sorted(re.findall(r"\d+", raw))

@@ -1,5 +1,5 @@
 import pytest
-from lesioncap.engine.families.colitis.observed import LEVELS, conflicts, observed
+from lesioncap.engine.families.colitis.observed import LEVELS, conflicts, observed, supplied_conflicts
 
 
 @pytest.mark.parametrize(
@@ -39,3 +39,18 @@ def test_findings_that_disagree_with_the_grade_are_flagged(label, levels, wanted
 def test_another_grade_in_the_caption_is_flagged():
     assert conflicts("0-1", "MES 0-1: Mayo score 1.", {}) == []
     assert conflicts("2", "MES 2: Previously MES 3.", {}) == ["The grade is MES 2, but the caption also names MES 3."]
+
+
+@pytest.mark.parametrize(
+    ("label", "supplied", "stated", "flagged"),
+    [
+        ("0-1", {"bleeding": "severe"}, {}, "bleeding was supplied as severe, a sign of MES 3"),
+        ("0-1", {"vascular pattern": "obliterated"}, {}, "a sign of MES 2"),
+        ("2", {"ulceration": "yes"}, {"ulceration": "none"}, "ulceration as none, but it was supplied as yes"),
+        ("3", {"bleeding": "no", "ulceration": "no"}, {}, "both supplied as no"),
+        ("0-1", {"erythema": "mild", "bleeding": "no", "mes": "3"}, {"erythema": "mild", "bleeding": "none"}, ""),
+    ],
+)
+def test_a_supplied_finding_that_disagrees_is_flagged(label, supplied, stated, flagged):
+    found = supplied_conflicts(label, supplied, stated)
+    assert len(found) == bool(flagged) and flagged in "".join(found)

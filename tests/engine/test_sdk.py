@@ -35,7 +35,7 @@ def alone(sdk, frames):
 
 
 def waiting(captioner):
-    return len(captioner.pipeline.scheduler._waiting)
+    return len(captioner.pipeline.scheduler._waiting) + len(captioner.pipeline.scheduler._bulk)
 
 
 def python(script, folder, **options):

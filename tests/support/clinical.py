@@ -1,15 +1,20 @@
 """Makes the DICOM files, videos and IVUS results that tests need."""
 
+import io
 import shutil
 import subprocess
 from fractions import Fraction
+from functools import partial
+from itertools import repeat
 
 import av
+import imagecodecs
 import numpy as np
 import pytest
 from lesioncap.engine import Result
 from lesioncap.engine.families.ivus.fields import Arc, Vessel
 from lesioncap.engine.result import NOTICE, Grade, Region, Token
+from PIL import Image
 from pydicom import Dataset, uid
 from pydicom.dataset import FileMetaDataset
 from pydicom.encaps import encapsulate
@@ -63,14 +68,21 @@ def write_dicom(path, frames, photometric="RGB", syntax=uid.ExplicitVRLittleEndi
     made["PixelData"].VR = "OB" if streams or frames.itemsize == 1 else "OW"
     made.file_meta = FileMetaDataset(dataset(TransferSyntaxUID=syntax))
     if syntax.is_compressed and not streams:
-        made.file_meta.TransferSyntaxUID = uid.ExplicitVRLittleEndian
-        made.compress(syntax)
+        if syntax == uid.RLELossless:
+            made.file_meta.TransferSyntaxUID = uid.ExplicitVRLittleEndian
+            made.compress(syntax)
+        else:
+            j2k = partial(imagecodecs.jpeg2k_encode, codecformat="j2k", level=0, mct=False)
+            encode = imagecodecs.jpegls_encode if syntax == uid.JPEGLSLossless else j2k
+            made.add_new("PixelData", "OB", encapsulate([encode(np.ascontiguousarray(frame)) for frame in frames]))
     path.parent.mkdir(parents=True, exist_ok=True)
     made.save_as(path, enforce_file_format=True)
     return path
 
 
-def write_video(path, frames, times=None, codec="ffv1", pixels="bgr0", kind=None, matrix=None, rotation=0, **options):
+def write_video(
+    path, frames, times=None, codec="ffv1", pixels="bgr0", kind=None, matrix=None, rotation=0, aspect=None, **options
+):
     """Lossless unless told otherwise, and ten frames a second unless `times` are given."""
     with av.open(
         str(path), "w", kind, container_options={"movflags": "faststart"} if path.suffix == ".mp4" else {}
@@ -81,6 +93,8 @@ def write_video(path, frames, times=None, codec="ffv1", pixels="bgr0", kind=None
         stream.codec_context.time_base = tick
         if matrix:
             stream.codec_context.colorspace = 1  # BT.709
+        if aspect:
+            stream.codec_context.sample_aspect_ratio = stream.sample_aspect_ratio = aspect
         if rotation:
             stream.set_display_rotation(rotation)
         for index, picture in enumerate(frames):
@@ -89,6 +103,12 @@ def write_video(path, frames, times=None, codec="ffv1", pixels="bgr0", kind=None
             file.mux(stream.encode(frame))
         file.mux(stream.encode())
     return path
+
+
+def jpeg(picture, **options):
+    file = io.BytesIO()
+    Image.fromarray(picture).save(file, "JPEG", quality=98, **options)
+    return file.getvalue()
 
 
 def shades(count, side=32):
@@ -138,8 +158,8 @@ def vessel(frame, half, time_s=None, source=None, mm=0.1):
     )
 
 
-def record(path, results, out, family="plaquecap"):
-    """Runs the writers over ready-made results of one file."""
+def record(path, results, out, family="plaquecap", numbers=None):
+    """Runs the writers over ready-made results. `numbers` are their files' places in the run, if several."""
     from types import SimpleNamespace
 
     from lesioncap.app.batch.inputs import find_inputs
@@ -147,5 +167,5 @@ def record(path, results, out, family="plaquecap"):
     from lesioncap.app.batch.worker import Options, Outcome
 
     manifest = SimpleNamespace(family=family, labels=("0-1", "2", "3"))
-    outcomes = (Outcome(0, result) for result in results)
+    outcomes = map(Outcome, numbers or repeat(0), results)
     return run(find_inputs([path]), lambda _: outcomes, Options(), manifest, out, True)

@@ -62,8 +62,8 @@ class Examples:
             texts = [
                 plaque_caption(x.echo, x.shadow, p.arc) if x else "" for x, p in zip(lesions, plaques, strict=True)
             ]
-        else:
-            texts = list(sample.plaque_captions)  # type: ignore[union-attr]
+        else:  # augmenting may join or part plaques, and is for the segmenter alone
+            texts = [] if self.seed else sample.captions_of(len(plaques))  # type: ignore[union-attr]
         parts = (mask > 0, mask == LUMEN, mask == WALL)
         target = np.stack([resize(part.view(np.uint8) * np.uint8(255), self.size // 2) for part in parts])
         pairs = zip(plaques, texts, strict=False)

@@ -53,6 +53,9 @@ class PlaqueTask(TrainingTask):
             raise InputError(f"PlaqueCap learns from masks, and {unmasked.file} has none; fill in its `mask`.")
         texts = [text for sample in self.samples for text in sample.plaque_captions]
         self.templates = not texts
+        for sample in (*self.samples, *self.validation):
+            if len(sample.plaque_captions) > 1:
+                Examples([sample], config.size, config.segmenter.lumen)[0]  # raises if they do not fit its plaques
         for name in self.phases:
             phase = getattr(self.recipe, name)
             if phase.epochs and not self._samples(name, phase, ()):

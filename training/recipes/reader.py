@@ -1,5 +1,6 @@
 """Reading a recipe: the network and how to train it, as TOML. The built-in ones lie in this folder."""
 
+import os
 import tomllib
 from pathlib import Path
 
@@ -15,6 +16,8 @@ BUILT_IN = Path(__file__).parent
 
 def read_recipe(name: str) -> Recipe:
     """Takes a TOML file's path or a built-in recipe's name, and returns the checked recipe."""
+    if Path(name).is_file() and os.sep not in name and (BUILT_IN / f"{name}.toml").is_file():
+        raise InputError(f"{name} names both a built-in recipe and the file ./{name}; write ./{name}, or rename it.")
     path = Path(name) if Path(name).is_file() else BUILT_IN / f"{name}.toml"
     if not path.is_file():
         known = ", ".join(sorted(file.stem for file in BUILT_IN.glob("*.toml")))

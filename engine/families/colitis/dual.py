@@ -14,6 +14,7 @@ from ...frames import Frame
 from ...result import Token
 from ...runtime.task import ModelOutput, PipelineCoroutine, Task
 from .guard import keeps_meaning
+from .observed import supplied_conflicts
 from .pipeline import ColitisPipeline, grade_prefix
 from .preprocessing import ColitisInput
 from .prompt import GRADE, check_findings, parse_grade, prompt, reported, without_reported
@@ -60,6 +61,7 @@ class DualPipeline(ColitisPipeline):
         supplied = model_input.findings.get(GRADE)
         if supplied and not set(parse_grade(supplied) or ()) <= set(parse_grade(fields["grade"].label) or ()):
             fields["grade"] = replace(fields["grade"], supplied=supplied)
+        fields["conflicts"] += supplied_conflicts(fields["grade"].label, model_input.findings, fields["observed"] or {})
         return fields | {"findings": dict(model_input.findings)}
 
     def refine(self, caption: str) -> str:

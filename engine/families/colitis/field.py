@@ -12,7 +12,7 @@ _WELL_LIT, _MAX_GAIN = 200, 6  # the brightest red of a well-exposed frame, and 
 _OBLONG = 1.25  # a view's sides seldom differ by more
 
 
-def find_field(frame: Pixels) -> tuple[np.ndarray, float]:
+def find_field(frame: Pixels, pixel_aspect: float = 1.0) -> tuple[np.ndarray, float]:
     """Returns a THUMBNAIL-sided mask of the field, and the share of the frame that is coloured like mucosa.
 
     The field is the convex hull of the main view's reddish areas, which takes in the dark lumen and the
@@ -25,7 +25,7 @@ def find_field(frame: Pixels) -> tuple[np.ndarray, float]:
         return mask, 0.0
     tissue = sum(cv2.contourArea(area) for area in areas)
     cv2.fillPoly(mask, _main_view(areas), 255)
-    aspect = frame.shape[1] / frame.shape[0]
+    aspect = pixel_aspect * frame.shape[1] / frame.shape[0]
     _cut_attached_picture(mask, aspect)
     _cut_attached_picture(mask.T, 1 / aspect)
     rims = cv2.findContours(mask, cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)[0]

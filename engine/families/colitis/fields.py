@@ -12,5 +12,5 @@ class DualOptions(TypedDict, total=False):
 @dataclass(frozen=True, kw_only=True)
 class ColitisFields:
     observed: dict[str, str | None] | None = None  # the level that the caption states of each finding that was taught
-    conflicts: list[str] = field(default_factory=list)  # a sentence for each way that it disagrees with the grade
+    conflicts: list[str] = field(default_factory=list)  # a sentence for each disagreement of grade and findings
     findings: dict[str, str] | None = None  # those that the caller supplied to a dual-branch model

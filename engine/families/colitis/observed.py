@@ -36,6 +36,13 @@ _IMPLIED = {
     "mucosal": (2, "mucosal bleeding"),
     "luminal": (3, "luminal bleeding"),
 }
+# The same for the findings that a caller supplies.
+_SUPPLIED_IMPLIES = {
+    "vascular pattern": {"reduced": 1, "obliterated": 2},
+    "erythema": {"yes": 1, "mild": 1, "moderate": 1, "severe": 2},
+    "friability": {"yes": 1, "mild": 1, "moderate": 2, "severe": 2},
+    **{name: {"yes": 2, "mild": 2, "moderate": 2, "severe": 3} for name in LESIONS},
+}
 
 
 def observed(text: str) -> dict[str, str | None]:
@@ -76,4 +83,18 @@ def conflicts(label: str, caption: str, stated: Mapping[str, str | None]) -> lis
         mild = all(stated.get(name) in LEVELS[name][:2] for name in ("vascular pattern", "erythema"))
         if min(scores) == 3 or (min(scores) == 2 and mild):
             found.append(f"The grade is MES {label}, but the caption states no sign of it.")
+    return found
+
+
+def supplied_conflicts(label: str, supplied: Mapping[str, str], stated: Mapping[str, str | None]) -> list[str]:
+    """Returns a sentence for each finding of the caller's that disagrees with the grade, or with the caption's own."""
+    scores, found = parse_grade(label) or (), []
+    for name, value in supplied.items():
+        score = _SUPPLIED_IMPLIES.get(name, {}).get(value, 0)
+        if scores and score > max(scores):
+            found.append(f"The grade is MES {label}, but {name} was supplied as {value}, a sign of MES {score}.")
+        elif (level := stated.get(name)) and (level == LEVELS[name][0]) != (value in ("no", "normal")):
+            found.append(f"The caption gives {name} as {level}, but it was supplied as {value}.")
+    if scores and min(scores) == 3 and all(supplied.get(name) == "no" for name in LESIONS):
+        found.append(f"The grade is MES {label}, but bleeding and ulceration were both supplied as no.")
     return found

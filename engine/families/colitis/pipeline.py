@@ -45,7 +45,7 @@ def grade_prefix(label: str) -> str:
 
 class ColitisPipeline(Pipeline[ColitisInput]):
     def prepare(self, frame: Frame, **options: Any) -> ColitisInput:
-        return prepare(frame.pixels, self.manifest.preprocessing)
+        return prepare(frame.pixels, self.manifest.preprocessing, frame.pixel_aspect)
 
     def refuse(self, model_input: ColitisInput) -> str | None:
         left, top, right, bottom = model_input.box

@@ -27,10 +27,10 @@ class ColitisInput(ModelInput):
         return {"image": self.image, "field": self.field.ravel()}
 
 
-def prepare(frame: Pixels, settings: Preprocessing) -> ColitisInput:
+def prepare(frame: Pixels, settings: Preprocessing, pixel_aspect: float = 1.0) -> ColitisInput:
     """Crops an RGB frame to the endoscope's field, corrects its colour and resizes it."""
     whole = np.full((THUMBNAIL, THUMBNAIL), 255, np.uint8)
-    mask, tissue = find_field(frame) if settings.find_field else (whole, 1.0)
+    mask, tissue = find_field(frame, pixel_aspect) if settings.find_field else (whole, 1.0)
     if not mask.any():
         mask = whole
     x, y, w, h = cv2.boundingRect(mask)

@@ -6,7 +6,7 @@ from functools import lru_cache
 import cv2
 import numpy as np
 
-from ...io.pixels import Box, Pixels, resample, resize, to_grey
+from ...io.pixels import Box, Pixels, resample, resize, square_size, to_grey
 from ...runtime.task import ModelInput
 
 _SHORT_SIDE, _CELL = 448, 8  # of the picture in which the catheter is sought, and of its cells
@@ -26,9 +26,10 @@ class IvusCrop(ModelInput):
         return {"image": self.image}
 
 
-def crop_ivus(frame: Pixels, size: int) -> IvusCrop:
+def crop_ivus(frame: Pixels, size: int, aspect: float = 1.0) -> IvusCrop:
+    """`aspect` is a pixel's width over its height."""
     grey = to_grey(frame)
-    (left, top, right, bottom), concentric = find_picture(grey)
+    (left, top, right, bottom), concentric = find_picture(grey, aspect)
     colours = cv2.split(resample(frame[top:bottom, left:right], (64, 64), cv2.INTER_NEAREST))
     high, low = np.maximum.reduce(colours), np.minimum.reduce(colours)
     lit = high > 40
@@ -36,14 +37,15 @@ def crop_ivus(frame: Pixels, size: int) -> IvusCrop:
     return IvusCrop(resize(grey[top:bottom, left:right], size), (left, top, right, bottom), concentric, coloured)
 
 
-def find_picture(grey: Pixels) -> tuple[Box, float]:
+def find_picture(grey: Pixels, aspect: float = 1.0) -> tuple[Box, float]:
     """The box of the ultrasound picture on a console's screen, and how concentric its texture is.
 
     Speckle is drawn out along circles about the catheter, so the catheter is where the gradients point.
     """
     height, width = grey.shape
-    cell = max(min(height, width) * _CELL / _SHORT_SIDE, max(height, width) / _MAX_CELLS)
-    columns, rows = (max(round(side / cell), 1) for side in (width, height))
+    shown = square_size(width, height, aspect)
+    cell = max(min(shown) * _CELL / _SHORT_SIDE, max(shown) / _MAX_CELLS)
+    columns, rows = (max(round(side / cell), 1) for side in shown)
     small = resample(grey, (columns * _CELL, rows * _CELL), cv2.INTER_AREA if cell > 2 * _CELL else cv2.INTER_LINEAR)
     dx, dy = (cv2.Sobel(small, cv2.CV_32F, *order) for order in ((1, 0), (0, 1)))
     xx, yy, xy = (cv2.resize(p, (columns, rows), interpolation=cv2.INTER_AREA) for p in (dx * dx, dy * dy, dx * dy))

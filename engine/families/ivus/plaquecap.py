@@ -12,6 +12,8 @@ import numpy as np
 from ...decoding.decoder import TokenSequence
 from ...decoding.search import check_finite
 from ...frames import Frame
+from ...io.pixels import square_size
+from ...io.records import Scale
 from ...result import Region, Token
 from ...runtime.pipeline import Pipeline
 from ...runtime.task import ModelOutput, PipelineCoroutine, Task
@@ -19,6 +21,7 @@ from ..regions import trace
 from .crop import IvusCrop, crop_ivus
 from .fields import Vessel
 from .masks import read_mask
+from .scale import picture_scale
 from .vessel import LUMEN, WALL, Plaque, extent, find_plaques, position, prompt_of, tidy
 
 MIN_SIDE, MIN_CONCENTRIC, MAX_COLOURED = 96, 0.45, 0.3
@@ -33,13 +36,19 @@ _EXTENT = re.compile(r"\w+ quadrants?")
 class IvusInput(IvusCrop):
     """The crop, with the frame's scale and any mask that the caller supplied."""
 
-    mm_per_pixel: tuple[float, float] | None = None
+    pixel_aspect: float = 1.0
+    scale: Scale | None = None
+    scale_problem: str | None = None  # why the frame's scale is not used
     mask: np.ndarray | None = None  # the caller's, over `box`
 
     @property
+    def mm_per_pixel(self) -> tuple[float, float] | None:
+        return self.scale.mm_per_pixel if self.scale else None
+
+    @property
     def canvas(self) -> tuple[int, int]:
-        """The width and height of its mask."""
-        width, height = self.box[2] - self.box[0], self.box[3] - self.box[1]
+        """The width and height of its mask, whose cells are square."""
+        width, height = square_size(self.box[2] - self.box[0], self.box[3] - self.box[1], self.pixel_aspect)
         shrink = max(width, height, _MAX_SIDE) / _MAX_SIDE
         return max(round(width / shrink), 1), max(round(height / shrink), 1)
 
@@ -59,15 +68,10 @@ class PlaquePipeline(Pipeline[IvusInput]):
     options, reference_model = ("mask",), "plaquecap-base"
 
     def prepare(self, frame: Frame, **options: Any) -> IvusInput:
-        crop = crop_ivus(frame.pixels, self.manifest.preprocessing.size)
+        crop = crop_ivus(frame.pixels, self.manifest.preprocessing.size, frame.pixel_aspect)
         left, top, right, bottom = crop.box
-        x, y = (left + right) / 2, (top + bottom) / 2
-        scales = {
-            s.mm_per_pixel for s in frame.scales if not s.box or (s.box[0] <= x < s.box[2] and s.box[1] <= y < s.box[3])
-        }
-        model_input = IvusInput(
-            **vars(crop), mm_per_pixel=scales.pop() if len(scales) == 1 else None
-        )  # two would be a guess
+        scale, problem = picture_scale(frame.scales, crop.box)
+        model_input = IvusInput(**vars(crop), pixel_aspect=frame.pixel_aspect, scale=scale, scale_problem=problem)
         if (supplied := options.get("mask", frame.mask)) is None:
             return model_input
         mask = read_mask(supplied, frame.pixels.shape)[top:bottom, left:right]
@@ -163,6 +167,9 @@ class PlaquePipeline(Pipeline[IvusInput]):
         fields |= {
             "token_ids": output.tokens,
             "mm_per_pixel": model_input.mm_per_pixel and list(model_input.mm_per_pixel),
+            "scale_source": model_input.scale and model_input.scale.source,
+            "scale_problem": model_input.scale_problem,
+            "mask_supplied": model_input.mask is not None,
         }
         lumen, vessel = int(np.count_nonzero(mask == LUMEN)), int(np.count_nonzero(mask))
         if not lumen:

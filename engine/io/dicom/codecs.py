@@ -1,47 +1,64 @@
 """One compressed frame to its stored values.
 
-JPEG goes to libjpeg-turbo through imagecodecs, which reads its lossless and 12-bit forms. Of pydicom's own plugins
-for those, pylibjpeg-libjpeg is under the GPL and GDCM lacks the 12-bit form.
+imagecodecs has libjpeg-turbo, CharLS, OpenJPEG and libjxl. pydicom's plugins lack JPEG XL, and one is under the GPL.
 """
 
+import struct
 from typing import Any
 
 import imagecodecs
 import numpy as np
-import openjpeg
 from pydicom import uid
 from pydicom.encaps import encapsulate
 from pydicom.pixels import get_decoder
 from pydicom.pixels.utils import _get_jpg_parameters
 
-_PLUGINS = {
-    uid.RLELossless: "pydicom",
-    **dict.fromkeys(uid.JPEGLSTransferSyntaxes, "pyjpegls"),
-    **{syntax: "pylibjpeg" for syntax in uid.JPEG2000TransferSyntaxes if "Multi-component" not in syntax.name},
+JPEG_XL = {f"1.2.840.10008.1.2.4.{number}" for number in (110, 111, 112)}
+SYNTAXES = {
+    uid.RLELossless,
+    *uid.JPEGTransferSyntaxes,
+    *uid.JPEGLSTransferSyntaxes,
+    *uid.JPEG2000TransferSyntaxes,
+    *JPEG_XL,
 }
-SYNTAXES = {*_PLUGINS, *uid.JPEGTransferSyntaxes}
+_J2K_SIZE, _END_OF_IMAGE, _START_OF_SCAN = b"\xff\x4f\xff\x51", b"\xff\xd9", b"\xff\xda"
 
 
 def decode(stream: bytes, syntax: uid.UID, options: dict[str, Any]) -> tuple[np.ndarray, str]:
-    """Returns a compressed frame's values and their photometric interpretation.
+    """Returns a compressed frame's values and their photometric interpretation. Damage raises an exception.
 
-    Damage raises `ValueError` or `RuntimeError`.
+    A stream has its own layout, so Planar Configuration is ignored (PS3.5 8.2). It states its own size too, which must
+    be the header's before it is decoded, or it would get round the limit on that.
     """
-    size = options["rows"], options["columns"]
-    # A stream states its own size, which would get round the limit on the header's.
+    size, stated = (options["rows"], options["columns"]), str(options["photometric_interpretation"])
+    if syntax == uid.RLELossless:
+        decoder = get_decoder(syntax)
+        return decoder.as_array(encapsulate([stream]), index=0, raw=True, decoding_plugin="pydicom", **options)[
+            0
+        ], stated
+    if syntax in JPEG_XL:
+        shape = (*size, 3) if options["samples_per_pixel"] == 3 else size
+        pixels = imagecodecs.jpegxl_decode(stream, out=np.empty(shape, "u1" if options["bits_stored"] <= 8 else "u2"))
+        lossless = stated == "YBR_FULL" and syntax.endswith("110")
+        return pixels, stated if pixels.ndim == 2 or lossless else "RGB"
     if syntax in uid.JPEG2000TransferSyntaxes:
-        found = openjpeg.get_parameters(stream)
-        _require((found["rows"], found["columns"]) == size)
-    elif syntax != uid.RLELossless:
-        markers = _get_jpg_parameters(stream)
-        _require((markers.get("height"), markers.get("width")) == size)
-        _require(b"\xff\xd9" in stream[-16:] or stream.rstrip(b"\0").endswith(b"\xff\xd9"))  # libjpeg would fill it in
-        if syntax in uid.JPEGTransferSyntaxes:
-            return _jpeg(stream, syntax, markers, options["photometric_interpretation"])
-    pixels, properties = get_decoder(syntax).as_array(
-        encapsulate([stream]), index=0, raw=True, decoding_plugin=_PLUGINS[syntax], **options
-    )
-    return pixels, str(properties["photometric_interpretation"])
+        return _jpeg_2000(stream, size, stated)
+    markers = _get_jpg_parameters(stream)
+    _require((markers.get("height"), markers.get("width")) == size)
+    if syntax in uid.JPEGLSTransferSyntaxes:
+        return imagecodecs.jpegls_decode(stream), stated
+    if stream.rfind(_END_OF_IMAGE) > stream.rfind(_START_OF_SCAN):
+        return _jpeg(stream, syntax, markers, stated)
+    # libjpeg fills in a scan that is cut short. One that lacks only its end marker reads the same whatever follows it.
+    one, other = (_jpeg(stream + 64 * filler + _END_OF_IMAGE, syntax, markers, stated) for filler in (b"\0", b"\x55"))
+    _require(np.array_equal(one[0], other[0]))
+    return one
+
+
+def _jpeg_2000(stream: bytes, size: tuple[int, int], stated: str) -> tuple[np.ndarray, str]:
+    right, bottom, left, top = struct.unpack_from(">4I", stream, stream.index(_J2K_SIZE) + 8)
+    _require((bottom - top, right - left) == size)
+    return imagecodecs.jpeg2k_decode(stream, planar=False), stated
 
 
 def _jpeg(stream: bytes, syntax: uid.UID, markers: dict[str, Any], stated: str) -> tuple[np.ndarray, str]:

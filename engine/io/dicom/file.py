@@ -1,6 +1,5 @@
 """A DICOM file's header, and the way to each of its frames."""
 
-import hashlib
 import io
 import logging
 import warnings
@@ -19,15 +18,17 @@ from pydicom.tag import BaseTag
 
 from ...errors import InputError
 from ...sampling import Cursor, check_count
-from ..bugs import is_own_bug
-from ..records import Contents, Decoded, check_size
+from ..bugs import is_damage
+from ..records import ColourMatrix, Contents, Decoded, check_size
+from .attributes import PATIENT, attribute, digest, integer, number
 from .codecs import SYNTAXES, decode
 from .colour import Colours
 from .fragments import Joined, split_frames
-from .geometry import frame_times, integer, number, pullback, scales
+from .geometry import frame_times, pixel_aspect, pullback, scales
 
 MAX_INFLATED = 512_000_000  # bytes: a deflated file cannot be read frame by frame
-_FLOAT_PIXEL_DATA, _PIXEL_DATA = 0x7FE00008, 0x7FE00010
+_FLOAT_PIXEL_DATA, _PIXEL_DATA = (0x7FE00008, 0x7FE00009), 0x7FE00010
+STUDY = ("StudyInstanceUID", "StudyDate", "StudyID", "AccessionNumber")
 _NOT_FRAMES = ("Segmentation", "RT Dose", "Parametric Map")  # they have pixels, but are results
 
 
@@ -38,15 +39,12 @@ def without_header_values() -> Iterator[None]:
     The first two are switched off for the process, since neither can be for one thread. An exception becomes an
     `InputError`, unless it is the system's or a bug of ours.
     """
-    warnings.filterwarnings("ignore", module=r"(pydicom|highdicom)\b")
-    for name in ("pydicom", "highdicom"):
-        logging.getLogger(name).propagate = False
+    warnings.filterwarnings("ignore", module=r"pydicom\b")
+    logging.getLogger("pydicom").propagate = False
     try:
         yield
-    except InputError:
-        raise
     except Exception as error:
-        if is_own_bug(error) or (isinstance(error, OSError) and error.errno):  # an errno is the system's
+        if not is_damage(error):
             raise
         raise InputError("its DICOM data is truncated, damaged or incomplete") from None
 
@@ -64,7 +62,8 @@ class DicomFile:
             self.header = read_dataset(file, implicit, little, stop_when=self._at_pixels)
             meta.TransferSyntaxUID = self.syntax
             self.header.file_meta = meta
-            self.sop_class = uid.UID(self.header.get("SOPClassUID") or meta.get("MediaStorageSOPClassUID") or "")
+            stated = attribute(self.header, "SOPClassUID") or attribute(meta, "MediaStorageSOPClassUID")
+            self.sop_class = uid.UID(str(stated or ""))
             self.count = int(number(self.header, "NumberOfFrames") or 1)
             check_count(self.count)
             self._file, self._start = file, file.tell()
@@ -72,7 +71,7 @@ class DicomFile:
     def _at_pixels(self, tag: BaseTag, vr: str | None, length: int) -> bool:
         if tag == _PIXEL_DATA:
             self._pixel_data = vr, length
-        return tag >= _FLOAT_PIXEL_DATA
+        return tag in (*_FLOAT_PIXEL_DATA, _PIXEL_DATA)
 
     @property
     def is_image(self) -> bool:
@@ -88,27 +87,38 @@ class DicomFile:
             return Contents("dicom", 0)
         with without_header_values():
             times = frame_times(self.header, self.count)
-            series = hashlib.sha256(str(self.header.get("SeriesInstanceUID")).encode()).hexdigest()
-            place = int(number(self.header, "InstanceNumber") or 0)
             return Contents(
-                "dicom", self.count, times[-1] if times else None, series, place, pullback(self.header, times)
+                "dicom",
+                self.count,
+                times[-1] if times else None,
+                # Anonymisers remove or reuse UIDs, so a series' own does not tell two patients apart.
+                series=digest(self.header, *PATIENT, *self._study(), "SeriesInstanceUID"),
+                number=int(number(self.header, "InstanceNumber") or 0),
+                pullback=pullback(self.header, times),
+                patient=digest(self.header, *PATIENT),
+                instance=digest(self.header, *PATIENT, *STUDY, "SeriesInstanceUID", "SOPInstanceUID"),
             )
 
-    def frames(self, cursor: Cursor) -> Iterator[Decoded]:
+    def _study(self) -> tuple[str, ...]:
+        """Returns the attributes that tell the file's study: its UID, or what stands for one that was removed."""
+        return STUDY[:1] if attribute(self.header, STUDY[0]) else STUDY
+
+    def frames(self, cursor: Cursor, matrix: ColourMatrix | None) -> Iterator[Decoded]:
         """Decodes the frames that `cursor` selects."""
         if not self.is_image:
             raise InputError("it is a DICOM object but not an image")
         if self._pixel_data is None:
             raise InputError("its pixel data is missing, or is not of whole numbers")
         vr, length = self._pixel_data
+        cursor.fit_to(self.count)
         with without_header_values():
             check_size(integer(self.header, "Columns"), integer(self.header, "Rows"))
             self._file.seek(self._start + (12 if vr else 8))  # past the element's tag, VR and length
-            times, known = frame_times(self.header, self.count), scales(self.header)
+            times = frame_times(self.header, self.count)
             if self.syntax in uid.MPEGTransferSyntaxes:
                 from ..video import video_frames
 
-                frames = video_frames(io.BufferedReader(Joined(self._file)), cursor, times)
+                frames = video_frames(io.BufferedReader(Joined(self._file)), cursor, matrix, times)
             elif self.syntax in uid.UncompressedTransferSyntaxes:
                 frames = self._native(cursor, times, vr, length)
             elif self.syntax in SYNTAXES:
@@ -116,7 +126,9 @@ class DicomFile:
             else:
                 name = self.syntax.name if self.syntax.keyword else "a private one"
                 raise InputError(f"its compression ({name}) is not supported; export it uncompressed")
-            yield from (replace(frame, scales=known) for frame in frames)
+            for frame in frames:
+                known = scales(self.header, frame.index)
+                yield replace(frame, scales=known, pixel_aspect=pixel_aspect(self.header, known) or frame.pixel_aspect)
         if cursor.index not in (self.count, cursor.stop) and cursor.only is None:
             raise InputError(f"its header gives {self.count:,} as its frame count, but it holds {cursor.index:,}")
 
@@ -134,7 +146,7 @@ class DicomFile:
         for index, time_s, _ in cursor.pick((_at(times, index), None) for index in range(held)):
             self._file.seek(start)
             pixels, _ = decoder.as_array(self._file, index=index, raw=True, **options)
-            yield Decoded(index, colours.rgb(pixels, header.PhotometricInterpretation), time_s)
+            yield Decoded(index, colours.rgb(pixels, header.PhotometricInterpretation, index), time_s)
 
     def _compressed(self, cursor: Cursor, times: list[float]) -> Iterator[Decoded]:
         colours, options = Colours(self.header), self._options(number_of_frames=1)
@@ -142,8 +154,10 @@ class DicomFile:
         for index, time_s, stream in cursor.pick((_at(times, index), stream) for index, stream in streams):
             pixels: np.ndarray | None
             try:
-                pixels = colours.rgb(*decode(stream, self.syntax, options))
-            except (RuntimeError, ValueError):
+                pixels = colours.rgb(*decode(stream, self.syntax, options), index)
+            except Exception as error:
+                if not is_damage(error):
+                    raise
                 pixels = None
             yield Decoded(index, pixels, time_s)
 

@@ -9,16 +9,20 @@ from typing import Any, BinaryIO
 from pydicom import uid
 from pydicom.encaps import generate_fragments, parse_basic_offsets, parse_fragments
 
+from .codecs import JPEG_XL
+
 _STARTS = (b"\xff\xd8\xff", b"\xff\x4f\xff\x51", b"\x00\x00\x00\x0cjP  ")  # JPEG and JPEG-LS, JPEG 2000, JP2
+_JPEG_XL_STARTS = (b"\xff\x0a", b"\x00\x00\x00\x0cJXL ")
 
 
 def split_frames(file: BinaryIO, syntax: uid.UID) -> Iterator[bytes]:
     """Yields each frame's compressed bytes. They are split by their markers, since an offset table may be wrong."""
     parse_basic_offsets(file)
     parts: list[bytes] = []
+    starts = _JPEG_XL_STARTS if syntax in JPEG_XL else _STARTS
     for fragment in generate_fragments(file):
         ended = parts and parts[-1].rstrip(b"\0").endswith(b"\xff\xd9") and syntax not in uid.JPEG2000TransferSyntaxes
-        if parts and (ended or syntax == uid.RLELossless or fragment.startswith(_STARTS)):
+        if parts and (ended or syntax == uid.RLELossless or fragment.startswith(starts)):
             yield b"".join(parts)
             parts = []
         parts.append(fragment)
