@@ -44,6 +44,10 @@ def connect(args: Namespace, captioner: Captioner, options: Options) -> Iterator
             address = stack.enter_context(_local(args.workers))
         try:
             client = stack.enter_context(Client(address, set_as_default=False))
+        except TypeError:  # Dask found no TLS context
+            raise LesioncapError(
+                f"{args.cluster} needs a CA file, a certificate and a key; set them in Dask's distributed.comm.tls."
+            ) from None
         except (OSError, ValueError):
             raise LesioncapError(f"No Dask scheduler answers at {args.cluster}; give it as tcp://HOST:PORT.") from None
         if args.workers:
@@ -63,6 +67,7 @@ def _local(workers: int) -> LocalCluster:
         n_workers=workers,
         threads_per_worker=1,
         host=_LOOPBACK,
+        security=True,  # TLS with keys made for this run, since Dask runs the code of whoever connects
         dashboard_address=None,
         scheduler_kwargs={"dashboard": False, "dashboard_address": f"{_LOOPBACK}:0"},  # it listens even with none
         memory_limit=0,  # with a limit, Dask spills results to disk

@@ -1,17 +1,23 @@
 """The files that a command's arguments stand for."""
 
-from dataclasses import dataclass
+import os
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from ...engine import InputError, Result
-from ...engine.frames import READABLE, SUFFIXES, read_contents, visible_files
+from ...engine.frames import READABLE, read_contents
+from ...engine.io.folders import IMAGE_SUFFIXES, REPEATED, walk
 from ...engine.io.records import Contents
 from ...engine.io.signatures import kind_of
 
 OVERLAY = ".overlay.png"  # how an overlay's name ends
 # A file with one of these endings is reported if it cannot be read. Any other is taken only for what it holds.
-_EXPECTED = {".dcm", ".dicom", ".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".wmv", ".m2ts"}
+_EXPECTED = {
+    *IMAGE_SUFFIXES,
+    *(".dcm", ".dicom", ".ima", ".heic", ".heif", ".avif", ".jxl", ".jp2", ".j2k"),
+    *(".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".wmv", ".m2ts", ".mts", ".flv", ".mxf"),
+}
 _STILL, _UNKNOWN = Contents("image"), Contents(None)
 
 
@@ -21,6 +27,12 @@ class Input:
 
     path: Path
     contents: Contents
+    stamp: tuple[int, ...] = ()  # of the file as it was found; empty for a pipe or an upload
+    problem: str | None = None  # why it will not be opened
+
+    def changed(self) -> bool:
+        """Returns whether the file has been altered, replaced or removed since it was found."""
+        return bool(self.stamp) and stamp_of(self.path) != self.stamp
 
     @property
     def is_recording(self) -> bool:
@@ -37,44 +49,66 @@ class Input:
         return result.to_dict() | {"input": number} | ({} if position is None else {"position_mm": position})
 
 
-def find_inputs(paths: list[Path]) -> list[Input]:
-    """Returns the files that the paths name or hold. A DICOMDIR stands for its folder.
+@dataclass
+class Inputs:
+    """Every file that was named, or lies under a folder that was, is in one of the two lists."""
+
+    files: list[Input] = field(default_factory=list)
+    passed_over: list[tuple[Path, str]] = field(default_factory=list)  # each with the reason
+
+
+def stamp_of(path: Path) -> tuple[int, ...]:
+    """Returns a regular file's size, times and mode. Unlike the time of writing, that of change cannot be set."""
+    if not os.path.isfile(path):  # noqa: PTH113 - it raises for nothing
+        return ()
+    status = path.stat()
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_mode
+
+
+def find_inputs(paths: list[Path]) -> Inputs:
+    """Returns the files that the paths name or hold, each once. A DICOMDIR stands for its folder.
 
     A file that is named outright is kept even if unreadable, and becomes an error record.
     """
-    inputs = []
+    paths = [path.parent if path.name.upper() == "DICOMDIR" and path.is_file() else path for path in paths]
+    inputs, named = Inputs(), {os.path.realpath(path) for path in paths if not path.is_dir()}
+    seen = set(named)
     for path in paths:
-        if path.name.upper() == "DICOMDIR" and path.is_file():
-            path = path.parent
-        found = _search(path) if path.is_dir() else [Input(path, _contents(path))]
-        if not found:
-            raise InputError(f"{path} holds no {READABLE}.")
-        inputs += found
+        if path.is_dir():
+            _search(path, seen, inputs)
+        elif (real := os.path.realpath(path)) in named:
+            named.remove(real)
+            inputs.files.append(_inspect(path) or Input(path, _UNKNOWN, stamp_of(path)))
+        else:
+            inputs.passed_over.append((path, REPEATED))
     return inputs
 
 
-def _search(folder: Path) -> list[Input]:
-    candidates = (Input(path, _contents(path)) for path in visible_files(folder) if _may_hold_frames(path))
-    return [found for found in candidates if found.contents.frames]  # not a DICOMDIR, a report or a segmentation
+def _search(folder: Path, seen: set[str], inputs: Inputs) -> None:
+    before, entries = len(inputs.files), walk(folder, seen)
+    for entry in entries:
+        path = entry.path
+        if entry.problem:
+            inputs.files.append(Input(path, _UNKNOWN, problem=entry.problem))
+        elif entry.passed_over or path.name.endswith(OVERLAY):
+            inputs.passed_over.append((path, entry.passed_over or "an overlay from an earlier run"))
+        elif (found := _inspect(path)) and found.contents.frames:
+            inputs.files.append(found)
+        else:
+            inputs.passed_over.append((path, "DICOM, but no image" if found else "not an image, DICOM file or video"))
+    if len(inputs.files) == before and not any(entry.passed_over == REPEATED for entry in entries):
+        raise InputError(f"{folder} holds no {READABLE}.")
 
 
-def _may_hold_frames(path: Path) -> bool:
-    if path.suffix.lower() in SUFFIXES | _EXPECTED:
-        return not path.name.endswith(OVERLAY)  # overlays from an earlier run are not frames
-    if not path.is_file():
-        return False
+def _inspect(path: Path) -> Input | None:
+    """Returns a file with its header's contents, or None if neither its name nor its first bytes promise frames."""
+    if not (stamp := stamp_of(path)):  # a pipe can be read only once
+        return Input(path, _STILL)
     try:
         with path.open("rb") as file:
             kind = kind_of(file)
-    except OSError:
-        return True  # it may be a frame, so it must not vanish in silence
-    return kind in ("dicom", "video") or (kind == "image" and not path.suffix)
-
-
-def _contents(path: Path) -> Contents:
-    if path.suffix.lower() in SUFFIXES or not path.is_file():  # a pipe can be read only once
-        return _STILL
-    try:
-        return read_contents(path)
-    except InputError:  # reading its frames gives the same sentence, in its place among the results
-        return _UNKNOWN
+        if kind is None and path.suffix.lower() not in _EXPECTED:
+            return None
+        return Input(path, _STILL if kind == "image" else read_contents(path), stamp)
+    except (OSError, InputError):  # reading its frames gives the sentence, in its place among the results
+        return Input(path, _UNKNOWN, stamp)

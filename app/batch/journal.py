@@ -3,8 +3,9 @@
 import csv
 import errno
 import json
+import re
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from filelock import FileLock, Timeout
 from ...engine import LesioncapError, Result
 from ...engine.files import atomic
 from ..reporting.csv import Table
+from ..reporting.text import tell
 from .inputs import OVERLAY
 
 _STATE = ".lesioncap"
@@ -23,10 +25,34 @@ _NAMES = ("results.jsonl", "results.csv", "summary.json", "report.html", "dicom"
 Record = dict[str, Any]
 
 
+class _State(msgspec.Struct):
+    """What `.lesioncap/` keeps of a run."""
+
+    key: str
+    files: list[str]  # all that it wrote; empty until it has finished
+    sizes: dict[str, int] = msgspec.field(default_factory=dict)  # of those that hold its results
+
+
+class _Place(msgspec.Struct):
+    """Where a record stands in its run."""
+
+    input: int
+    frame: int
+
+
 def numbered(name: str, number: int, ending: str | None = None) -> str:
     """Returns the name with its number before its ending: `report.html`, `report-2.html` and so on."""
     ending = Path(name).suffix if ending is None else ending
     return f"{name.removesuffix(ending)}{f'-{number}' if number > 1 else ''}{ending}"
+
+
+def is_output(path: Path, folder: Path) -> bool:
+    """Returns whether a path is, or lies in, something that a run writes to `folder`."""
+    path, folder = path.absolute(), folder.absolute()
+    if not path.is_relative_to(folder) or path == folder:
+        return False
+    name = path.relative_to(folder).parts[0]
+    return name.endswith(OVERLAY) or re.sub(r"-\d+(?=\.|$)", "", name) in (*_NAMES, _STATE)
 
 
 def short_stem(path: Path) -> str:
@@ -97,16 +123,34 @@ class Journal:
     def path(self, name: str, number: int | None = None) -> Path:
         return self.folder / numbered(name, number or self._number)
 
-    def _states(self) -> dict[int, dict[str, Any]]:
-        return {int(path.stem): json.loads(path.read_bytes()) for path in self._state.glob("[0-9]*.json")}
-
     def _earlier_run(self) -> tuple[int, bool] | None:
-        """Returns the number of a run with this key, and whether it finished. All its files must still be there."""
-        for number, state in sorted(self._states().items(), reverse=True):
-            files = [self.path("results.jsonl", number), *(self.folder / name for name in state["files"])]
-            if state["key"] == self._key and all(path.exists() for path in files):
-                return number, bool(state["files"])
+        """Returns the number of a run with this key that is still whole, and whether it finished."""
+        numbers = (int(path.stem) for path in self._state.glob("*.json") if path.stem.isdecimal())
+        for number in sorted(numbers, reverse=True):
+            with suppress(msgspec.DecodeError, UnicodeDecodeError):
+                state = msgspec.json.decode((self._state / f"{number}.json").read_bytes(), type=_State)
+                if state.key == self._key:
+                    if self._is_whole(number, state):
+                        return number, bool(state.files)
+                    tell(f"The run of {self.path('results.jsonl', number)} is no longer whole, so it is done again.")
         return None
+
+    def _is_whole(self, number: int, state: _State) -> bool:
+        try:
+            count, last = 0, (-1, -1)
+            with self.path("results.jsonl", number).open("rb") as lines:
+                for place in (msgspec.convert(json.loads(line), _Place) for line in lines if line.endswith(b"\n")):
+                    if not last < (place.input, place.frame) < (last[0] + 2, 0):  # each input has a record
+                        return False
+                    count, last = count + 1, (place.input, place.frame)
+            if not state.files:
+                return True
+            sizes = {name: (self.folder / name).stat().st_size for name in state.files}
+            summary = json.loads(self.path("summary.json", number).read_bytes())
+            summarised = sum(sum(series["frames"].values()) for series in summary["series"])
+            return count == summarised and state.sizes.items() <= sizes.items()
+        except (FileNotFoundError, ValueError, msgspec.ValidationError, LookupError, TypeError):
+            return False
 
     def _new_run(self) -> tuple[int, bool]:
         self._number = next(n for n in count(1) if not any(_exists(self.path(name, n)) for name in _NAMES))
@@ -115,20 +159,16 @@ class Journal:
         return self._number, False
 
     def _save(self, files: list[str]) -> None:
+        results = (self.path(name) for name in _NAMES if files and self.path(name).is_file())
+        state = _State(self._key, files, {path.name: path.stat().st_size for path in results})
         with atomic(self._state / f"{self._number}.json") as path:
-            path.write_text(json.dumps({"key": self._key, "files": files}))
+            path.write_text(json.dumps(msgspec.to_builtins(state)))
 
     def _records(self) -> Iterator[tuple[int, Record]]:
         """Yields each whole line's offset and record, and leaves the file at the end of the last."""
         offset = self._lines.seek(0)
         while (line := self._lines.readline()).endswith(b"\n"):
-            try:
-                record = json.loads(line)
-            except ValueError:
-                record = None
-            if not (isinstance(record, dict) and record.keys() >= {"input", "frame"}):
-                raise LesioncapError(f"{self._lines.name} has been altered; move it away to start again.")
-            yield offset, record
+            yield offset, json.loads(line)
             offset += len(line)
         self._lines.seek(offset)
 
@@ -168,7 +208,10 @@ class Journal:
         return self.as_result(json.loads(self._lines.readline()))
 
     def as_result(self, record: Record) -> Result:
-        return msgspec.convert(record, self._result_type)
+        try:
+            return msgspec.convert(record, self._result_type)
+        except msgspec.ValidationError:
+            raise LesioncapError(f"{self._lines.name} has been altered; move it away to start again.") from None
 
     def finish(self, overlays: list[str]) -> None:
         """Marks the run as finished, and lists its files."""

@@ -2,10 +2,12 @@
 
 import hashlib
 import json
+import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import replace
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
@@ -21,25 +23,24 @@ from ..families.registry import REPORTERS
 from ..reporting.csv import Table
 from ..reporting.html import report_data, report_html
 from ..reporting.reporter import Reporter
-from ..reporting.study import Point, Series, Study
+from ..reporting.series import Point, Series
+from ..reporting.study import Study
 from ..reporting.terminal import as_text
 from ..reporting.text import tell
-from .inputs import Input
-from .journal import Journal, Record, writing
+from .inputs import Input, Inputs, stamp_of
+from .journal import Journal, Record, is_output, writing
 from .worker import Options, Outcome, Unit
 
 Worker = Callable[[list[Unit]], Iterable[Outcome]]  # it must keep the order of the units and of their frames
 
 
-def run(
-    inputs: list[Input], worker: Worker, options: Options, manifest: Manifest, out: Path | None, as_json: bool
-) -> Study:
+def run(found: Inputs, worker: Worker, options: Options, manifest: Manifest, out: Path | None, as_json: bool) -> Study:
     """Captions the inputs with `worker`, prints each frame's result, and returns them as a study.
 
     With `out` it also writes records and reports there, and continues an earlier run with the same inputs and options.
     """
-    reporter = REPORTERS[manifest.family]
-    study, units = Study(reporter.series_type), [Unit(number, source) for number, source in enumerate(inputs)]
+    reporter, inputs = REPORTERS[manifest.family], found.files
+    study, units = Study(reporter.series_type, _passed_over(found, out)), [Unit(*pair) for pair in enumerate(inputs)]
     overlays: list[str] = []
     with ExitStack() as stack:
         journal = None
@@ -70,29 +71,56 @@ def run(
                 if unit.input.is_recording or last["status"] != "error":
                     units.insert(0, replace(unit, start=last["frame"] + 1))
                 tell(f"Continuing after the {study.statuses.total():,} frames in {journal.path('results.jsonl')}.")
-        for outcome in worker(units):
+        for outcome in _while_unchanged(worker(units), inputs):
             record = inputs[outcome.number].record(outcome.result, outcome.number)
             show(journal.add(record, outcome.overlay) if journal else 0, record, outcome.result)
         progress.close()
-        for series in study.series:
-            if series.recording or len(series.judged) > 1:
-                tell(f"{series.name}: {' '.join(series.conclusions())}")
+        _tell_summary(study)
         if journal:
             if not journal.finished:
-                _write_reports(journal, study, reporter)
+                _write_reports(journal, study, reporter, options)
                 journal.finish(overlays)
             tell(f"Report: {journal.path('report.html')}")
     return study
 
 
+def _passed_over(found: Inputs, out: Path | None) -> list[tuple[Path, str]]:
+    """Returns the files that were passed over, but for what earlier runs wrote to `out`."""
+    return [(path, why) for path, why in found.passed_over if not (out and is_output(path, out))]
+
+
+def _while_unchanged(outcomes: Iterable[Outcome], inputs: list[Input]) -> Iterator[Outcome]:
+    """Yields the outcomes. A file that has changed may now be another patient's, so one error stands for its rest."""
+    changed = None
+    for outcome in outcomes:
+        source, result = inputs[outcome.number], outcome.result
+        if outcome.number == changed:
+            continue
+        if source.changed():
+            changed, reason = outcome.number, f"{source.path} changed while the run went on; run it again."
+            outcome = Outcome(changed, type(result)(result.source, result.frame, "error", reason, model=result.model))
+        yield outcome
+
+
+def _tell_summary(study: Study) -> None:
+    several = len(study.series) > 1
+    if several:
+        tell(study.headline())
+    for series in study.series:
+        if series.recording or len(series.points) > 1 or (several and series.judged):
+            tell(f"{series.name}: {' '.join(series.conclusions())}")
+    if sentence := study.passed_over_in_words():
+        tell(sentence)
+
+
 def _key(inputs: list[Input], options: Options, manifest: Manifest) -> str:
     """Returns a digest of everything that decides a run's outputs."""
     digest = hashlib.sha256(ascii((version("lesioncap"), manifest, options)).encode())
-    for path in [*(source.path for source in inputs), *filter(None, [options.mask])]:
-        digest.update(ascii(str(path)).encode())
-        with suppress(OSError):  # a missing file is a result too
-            status = path.stat()
-            digest.update(ascii((str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_mode)).encode())
+    files = [(source.path, source.stamp, source.contents.instance) for source in inputs]
+    for path, *identity in files + ([(options.mask, stamp_of(options.mask), "")] if options.mask else []):
+        # What a pipe holds cannot be known, so it is never an earlier run's.
+        unknown = os.urandom(8) if not identity[0] and (path.is_fifo() or path.is_char_device()) else None
+        digest.update(ascii((str(path), os.path.realpath(path), identity, unknown)).encode())
     return digest.hexdigest()
 
 
@@ -105,29 +133,31 @@ def _progress(inputs: list[Input], options: Options) -> tqdm:
     return tqdm(total=total, unit=" frames", delay=2, mininterval=0.2 if sys.stderr.isatty() else 10, leave=False)
 
 
-def _write_reports(journal: Journal, study: Study, reporter: Reporter) -> None:
+def _write_reports(journal: Journal, study: Study, reporter: Reporter, options: Options) -> None:
     def result(point: Point) -> Result:
         return journal.result(point.ref)
 
-    data = report_data(study.series, result, _pictures, reporter)
-    summary = {"model": data["model"], "notice": NOTICE, "series": [series.summary() for series in study.series]}
-    for name, text in {"summary.json": json.dumps(summary, indent=1), "report.html": report_html(data)}.items():
-        with atomic(journal.path(name)) as path:
-            path.write_text(text, encoding="utf-8")
     if any(source.contents.kind == "dicom" for series in study.series for source in series.sources.values()):
-        from ..reporting.dicom import write_derived  # highdicom is slow to load
+        from ..reporting.dicom import write_derived  # pydicom is slow to load
 
         with atomic(journal.path("dicom")) as folder:
             folder.mkdir()
-            write_derived(study.series, result, reporter, folder)
+            write_derived(study, result, reporter, folder)
+    for note in study.notes:
+        tell(note)
+    data = report_data(study, result, partial(_pictures, options), reporter)
+    summary = study.summary() | {"model": data["model"], "notice": NOTICE}
+    for name, text in {"summary.json": json.dumps(summary, indent=1), "report.html": report_html(data)}.items():
+        with atomic(journal.path(name)) as path:
+            path.write_text(text, encoding="utf-8")
 
 
-def _pictures(series: Series, points: list[Point]) -> Iterator[tuple[Point, Frame]]:
-    """Reads the frames of those points again, since results keep no pixels."""
+def _pictures(options: Options, series: Series, points: list[Point]) -> Iterator[tuple[Point, Frame]]:
+    """Reads the frames of those points again, since results keep no pixels. A file that has changed gives none."""
     for number in {point.number for point in points}:
-        wanted = {point.frame: point for point in points if point.number == number}
-        path = series.sources[number].path
-        with suppress(InputError):  # the file has gone meanwhile, and its frames are shown without pictures
-            if path.is_file():
-                for frame in revisit_frames(path, {index: point.time_s for index, point in wanted.items()}):
+        wanted, source = {point.frame: point for point in points if point.number == number}, series.sources[number]
+        times = {index: point.time_s for index, point in wanted.items()}
+        with suppress(InputError):
+            for frame in revisit_frames(source.path, times, options.colour_matrix) if source.stamp else ():
+                if not source.changed():
                     yield wanted[frame.index], frame

@@ -42,7 +42,7 @@ class DaskTask:
     """Units to caption on a worker. Paths travel absolute, since a worker has another working folder."""
 
     def __init__(self, model: ModelSpec, units: list[Unit], options: Options) -> None:
-        paths = [*(unit.input.path for unit in units), *filter(None, [options.mask])]
+        paths = [*(unit.input.path for unit in units if not unit.input.problem), *filter(None, [options.mask])]
         if pipe := next((path for path in paths if path.is_fifo() or path.is_char_device()), None):
             raise InputError(f"{pipe} is a pipe or a device, which a worker cannot read; save it as a file.")
         self.model = model

@@ -9,8 +9,9 @@ from typing import Any
 
 from ...engine import Captioner, Result
 from ...engine.families.colitis.prompt import check_findings
-from ...engine.frames import Frame, Scale, Unreadable, salvage_frames
+from ...engine.frames import Frame, Unreadable, salvage_frames
 from ...engine.io.prefetch import prefetch
+from ...engine.io.records import ColourMatrix
 from ...engine.sampling import EVERY_FRAME, Every
 from ..families.registry import REPORTERS
 from ..reporting.overlay import Backdrop, overlay_png
@@ -30,13 +31,14 @@ class Options:
     mask: Path | None = None
     overlays: int | None = 0  # the most for one recording; None draws every frame
     listed: Mapping[str, Mapping[str, str]] = field(default_factory=dict)  # findings by file, which `findings` overrule
+    colour_matrix: ColourMatrix | None = None
 
     def apply(self, frame: Frame) -> Frame:
         """Returns the frame with this run's scale, findings and mask."""
-        scales = (Scale((self.mm_per_pixel, self.mm_per_pixel)),) if self.mm_per_pixel else frame.scales
+        frame = frame.with_scale(self.mm_per_pixel) if self.mm_per_pixel else frame
         listed = self.listed.get(str(Path(frame.source).resolve()), {}) if self.listed and frame.source else {}
         findings = {**listed, **check_findings(self.findings or {})}
-        return replace(frame, scales=scales, findings=findings or None, mask=self.mask)
+        return replace(frame, findings=findings or None, mask=self.mask)
 
     def part(self, source: Input, index: int) -> int:
         """Returns the part of an input that a frame lies in. Each part's first frame gets an overlay."""
@@ -83,12 +85,17 @@ def caption_units(captioner: Captioner, units: Iterable[Unit], options: Options)
 
 def _read(units: Iterable[Unit], options: Options) -> Iterator[tuple[int, Backdrop | None, Frame | Unreadable]]:
     for unit in units:
-        last = -1
-        for frame in salvage_frames(unit.input.path, every=options.every, start=unit.start, stop=unit.stop):
+        path, last = unit.input.path, -1
+        if unit.input.problem:
+            yield unit.number, None, Unreadable(str(path), 0, unit.input.problem)
+            continue
+        for frame in salvage_frames(
+            path, every=options.every, start=unit.start, stop=unit.stop, colour_matrix=options.colour_matrix
+        ):
             if isinstance(frame, Unreadable):
                 yield unit.number, None, frame
                 continue
             part = options.part(unit.input, frame.index)
             drawn = options.overlays != 0 and part > last
-            yield unit.number, Backdrop.of(frame.pixels) if drawn else None, options.apply(frame)
+            yield unit.number, Backdrop.of(frame) if drawn else None, options.apply(frame)
             last = part

@@ -9,8 +9,7 @@ from pathlib import Path
 
 from ...calibration.dataset import read_samples
 from ...calibration.table import find_table
-from ...engine import Captioner, InputError, ModelError
-from ...engine.bundle.store import DEFAULT_MODEL
+from ...engine import Captioner, InputError
 from ...engine.frames import salvage_frames
 from ...engine.sampling import EVERY_FRAME
 from ...training.synthetic import synthetic_frame
@@ -23,13 +22,13 @@ from ..reporting.html import report_html, report_of
 from ..reporting.overlay import Backdrop, overlay_png
 from ..reporting.terminal import as_text
 from ..reporting.text import setup_of, sign_off, tell
-from .extras import installed, require
+from .extras import require
 from .models import load
 
 
 def caption(args: Namespace) -> int:
     inputs, options = find_inputs(args.inputs), read_options(args)
-    if options.mask and not _is_one_frame(inputs):
+    if options.mask and not _is_one_frame(inputs.files):
         raise InputError("--mask goes with one frame, and these inputs hold several.")
     captioner = load_checked(args, options)
     if "findings" in captioner.pipeline.options:
@@ -46,7 +45,7 @@ def caption(args: Namespace) -> int:
         study = run(inputs, partial(caption_units, captioner, options=options), options, manifest, args.out, args.json)
         setup = setup_of(captioner)
     sign_off(setup, study.statuses)
-    return 1 if study.statuses["error"] else 0
+    return 1 if study.statuses["error"] or study.lacks_an_output else 0
 
 
 def read_options(args: Namespace) -> Options:
@@ -61,6 +60,7 @@ def read_options(args: Namespace) -> Options:
         findings or None,
         getattr(args, "mask", None),
         args.overlays if getattr(args, "out", None) else 0,
+        colour_matrix=args.colour_matrix,
     )
 
 
@@ -85,15 +85,7 @@ def _is_one_frame(inputs: list[Input]) -> bool:
 
 
 def demo(args: Namespace) -> int:
-    show_demo(load(Namespace(**vars(args) | {"model": args.model or DEFAULT_MODEL})), args.out)
-    if args.model or not installed("export"):
-        return 0
-    for model in filter(None, (reporter.demo.model for reporter in REPORTERS.values())):
-        try:
-            with load(Namespace(**vars(args) | {"model": model})) as captioner:
-                show_demo(captioner, args.out)
-        except ModelError as error:  # such as no way to the hub
-            tell(f"{model} is left out. {error}")
+    show_demo(load(args), args.out)
     return 0
 
 
@@ -112,7 +104,7 @@ def show_demo(captioner: Captioner, folder: Path) -> Path:
         folder.mkdir(parents=True, exist_ok=True)
         for number, (frame, result) in enumerate(zip(frames, results, strict=True), 1):
             path = free(f"{stem}synthetic-{number}", OVERLAY)
-            path.write_bytes(overlay_png(Backdrop.of(frame.pixels), result, reporter, "Synthetic frame. "))
+            path.write_bytes(overlay_png(Backdrop.of(frame), result, reporter, "Synthetic frame. "))
             print(as_text(result, reporter, str(path)))
         report = free(f"{stem}report", ".html")
         data = report_of(frames, results, reporter, "Synthetic phantom frames, drawn by code")

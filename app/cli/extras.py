@@ -10,7 +10,7 @@ _EXPORT = (*_CALIBRATE, "torch", "onnxscript", "huggingface_hub", "psutil")
 MODULES = {
     "bench": (*_EXPORT, "ctranslate2", "matplotlib", "transformers"),
     "calibrate": _CALIBRATE,
-    "cluster": ("distributed",),
+    "cluster": ("cryptography", "distributed"),
     "evaluate": _EVALUATE,
     "export": _EXPORT,
     "serve": ("fastapi", "uvicorn", "httptools", "python_multipart", "prometheus_client"),

@@ -15,6 +15,7 @@ import cv2
 
 from ...engine import InputError
 from ...engine.frames import Frame, Unreadable, salvage_frames
+from ...engine.io.records import ColourMatrix
 from ..families.registry import REPORTERS
 from ..reporting.smoothing import LiveSmoother
 from ..reporting.terminal import as_text
@@ -31,7 +32,8 @@ def live(args: Namespace) -> int:
     is_camera = args.source.isdecimal() or args.source.startswith("/dev/video")
     stop, smoother, latencies = threading.Event(), LiveSmoother(), Latencies()
     statuses: Counter[str] = Counter()
-    newest = NewestFrame(camera(args.source) if is_camera else play_file(Path(args.source), stop), stop, args.seconds)
+    arrivals = camera(args.source) if is_camera else play_file(Path(args.source), stop, options.colour_matrix)
+    newest = NewestFrame(arrivals, stop, args.seconds)
     with closing(newest), suppress(KeyboardInterrupt):  # which is how a camera is stopped
         for frame, due in newest:
             result = captioner.caption(options.apply(frame), **options.decoding)
@@ -79,10 +81,10 @@ def camera(device: str) -> Iterator[Arrival]:
         capture.release()
 
 
-def play_file(path: Path, stop: threading.Event) -> Iterator[Arrival]:
+def play_file(path: Path, stop: threading.Event, matrix: ColourMatrix | None) -> Iterator[Arrival]:
     """Yields a recording's frames, each at its own time. If decoding falls behind, that counts as latency."""
     started = None
-    for frame in salvage_frames(path):
+    for frame in salvage_frames(path, colour_matrix=matrix):
         if isinstance(frame, Unreadable):
             yield frame, time.monotonic()
             continue

@@ -3,7 +3,8 @@
 import io
 import os
 import sys
-from argparse import SUPPRESS, ArgumentParser
+import warnings
+from argparse import SUPPRESS, ArgumentParser, Namespace
 from collections.abc import Sequence
 from importlib import import_module
 from importlib.metadata import version
@@ -21,9 +22,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     # PyTorch then asks for huge pages, which saves a third of a training step on a CPU.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    warnings.filterwarnings("ignore", module=r"PIL\.")  # of odd metadata, which changes no result
     from ...engine.errors import LesioncapError
+    from ...engine.machine import cpu_quota
 
+    if quota := cpu_quota():  # PyTorch would start a thread for each of the host's cores
+        os.environ.setdefault("OMP_NUM_THREADS", str(quota))
     try:
+        _choose_model(args)
         module = import_module(f".{args.module}", __package__)
         run_command = getattr(module, args.command)
         return int(run_command(args))
@@ -38,6 +44,16 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 130
 
 
+def _choose_model(args: Namespace) -> None:
+    """Refuses a model's name that is ambiguous, and fills in the command's default where none was typed."""
+    from ...engine.bundle.store import check_name
+
+    for option in ("model", "against", "peer"):
+        check_name(getattr(args, option, None))
+    if getattr(args, "model", "") is None:
+        args.model = "lux-base" if args.command == "bench" else "lux-mini"
+
+
 def _parser() -> ArgumentParser:
     parser = ArgumentParser(prog="lesioncap", description="Captions medical frames, and ties the words to regions.")
     parser.add_argument("--version", action="version", version=version("lesioncap"))
@@ -49,9 +65,9 @@ def _parser() -> ArgumentParser:
         sub.set_defaults(module=module)
         return sub
 
-    def model(sub: ArgumentParser, default: str | None = "lux-mini") -> None:
+    def model(sub: ArgumentParser) -> None:
         """Adds the model, which may be named by --model or by position."""
-        sub.add_argument("--model", default=default, help=DEFAULT_MODEL_HELP)
+        sub.add_argument("--model", help=DEFAULT_MODEL_HELP)
         sub.add_argument("model", nargs="?", default=SUPPRESS, metavar="MODEL", help="the same as --model")
 
     def runtime(sub: ArgumentParser) -> None:
@@ -75,7 +91,7 @@ def _parser() -> ArgumentParser:
         sub.add_argument("--json", action="store_true", help="print JSON, and nothing else, on standard output")
 
     def captioning(sub: ArgumentParser) -> None:
-        sub.add_argument("--model", default="lux-mini", help=DEFAULT_MODEL_HELP)
+        sub.add_argument("--model", help=DEFAULT_MODEL_HELP)
         sub.add_argument("--beams", type=values.positive, help="1 is greedy search (default: 1)")
         sub.add_argument("--min-tokens", type=int, default=0)
         sub.add_argument("--max-tokens", type=values.positive)
@@ -83,6 +99,8 @@ def _parser() -> ArgumentParser:
         sub.add_argument(
             "--mm-per-pixel", type=values.amount, metavar="X", help="the scale, in place of the file's own"
         )
+        about = "a video's YUV matrix, in place of its own (default: its tag, or else by its size)"
+        sub.add_argument("--colour-matrix", choices=("bt601", "bt709", "bt2020"), help=about)
         about = "what you have seen, for a dual-branch model; repeat it for more"
         sub.add_argument(
             "--finding", type=values.finding, action="append", default=[], metavar="NAME=VALUE", help=about
@@ -90,9 +108,9 @@ def _parser() -> ArgumentParser:
         as_json(sub)
         runtime(sub)
 
-    sub = command("demo", "caption", "Caption synthetic frames with each family that is installed, and write reports.")
+    sub = command("demo", "caption", "Caption synthetic frames and write their report.")
     sub.add_argument("--out", type=Path, default=Path("lesioncap-demo"), metavar="DIR", help="default: %(default)s")
-    model(sub, default=None)
+    model(sub)
     runtime(sub)
 
     sub = command("caption", "caption", "Caption images, DICOM files, videos and folders of them.")
@@ -111,7 +129,7 @@ def _parser() -> ArgumentParser:
     captioning(sub)
 
     sub = command("serve", "serve", "Caption over HTTP: a JSON API, the Open Inference Protocol and a page.")
-    sub.add_argument("--model", default="lux-mini", help=DEFAULT_MODEL_HELP)
+    sub.add_argument("--model", help=DEFAULT_MODEL_HELP)
     sub.add_argument("--host", default="127.0.0.1", help="any but loopback needs LESIONCAP_TOKEN (default: 127.0.0.1)")
     sub.add_argument("--port", type=values.port, default=8000, help="0 takes a free one (default: 8000)")
     about = "a name by which clients reach the server; repeat it for more"
@@ -200,7 +218,7 @@ def _parser() -> ArgumentParser:
     runtime(sub)
 
     sub = command("bench", "bench", "Time a model from file to caption, beside eager PyTorch.")
-    sub.add_argument("--model", default="lux-base", help="a reference model or a bundle (default: lux-base)")
+    sub.add_argument("--model", help="a reference model or a bundle (default: lux-base)")
     sub.add_argument("--peer", metavar="BUNDLE|CHECKPOINT", help="for an int8 bundle, the float model it came from")
     sub.add_argument("--image", type=Path, help="the frame to time (default: a synthetic 720 x 576 JPEG)")
     sub.add_argument("--tokens", type=values.positive, default=40, help="tokens forced (default: 40)")

@@ -40,6 +40,7 @@ def serve(args: Namespace) -> int:
             access_log=False,
             proxy_headers=False,
             server_header=False,
+            timeout_graceful_shutdown=args.timeout,  # or a client that never reads its reply would hold the exit
         )
         server = uvicorn.Server(config)
         for number in (signal.SIGINT, signal.SIGTERM):  # uvicorn drains, and then raises the signal again

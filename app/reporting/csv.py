@@ -7,7 +7,7 @@ from .reporter import Reporter
 
 _FORMULA = ("=", "+", "-", "@", "\t", "\r", "\n")
 _FIRST = ("source", "frame", "time_s", "status", "reason")
-_LAST = ("regions", "caption", "overlay", "model", "notice", "finish_reason", "caveat")
+_LAST = ("regions", "caption", "overlay", "model", "notice", "finish_reason", "caveat", "sampling")
 
 
 class Table:

@@ -10,7 +10,8 @@ import numpy as np
 import pymupdf_fonts
 from PIL import Image, ImageDraw, ImageFont
 
-from ...engine.io.pixels import Polygons
+from ...engine.frames import Frame
+from ...engine.io.pixels import Polygons, square_size
 from ...engine.result import NOTICE, Result, Token
 from .reporter import Reporter
 
@@ -26,14 +27,17 @@ class Backdrop:
     """A frame scaled to an overlay's size, which is all that is kept of it until its result comes."""
 
     pixels: np.ndarray
-    scale: float
+    scale: np.ndarray  # across and down
 
     @classmethod
-    def of(cls, frame: np.ndarray, widths: tuple[int, int] = _WIDTHS) -> Self:
-        """Scales an RGB frame so that its longer side lies within `widths`."""
-        scale = float(np.clip(max(frame.shape[:2]), *widths)) / max(frame.shape[:2])
-        size = np.maximum(np.array(frame.shape[1::-1]) * scale, 1).round().astype(int).tolist()
-        return cls(cv2.resize(frame, size, interpolation=cv2.INTER_AREA if scale < 1 else cv2.INTER_CUBIC), scale)
+    def of(cls, frame: Frame, widths: tuple[int, int] = _WIDTHS) -> Self:
+        """Scales a frame to square pixels, and so that its longer side lies within `widths`."""
+        height, width = frame.pixels.shape[:2]
+        shown = np.array(square_size(width, height, frame.pixel_aspect))
+        zoom = float(np.clip(shown.max(), *widths) / shown.max())
+        size = np.maximum(shown * zoom, 1).round().astype(int)
+        pixels = cv2.resize(frame.pixels, size.tolist(), interpolation=cv2.INTER_AREA if zoom < 1 else cv2.INTER_CUBIC)
+        return cls(pixels, size / (width, height))
 
 
 def overlay_png(backdrop: Backdrop, result: Result, reporter: Reporter, note: str = "") -> bytes:
@@ -53,7 +57,7 @@ def draw_overlay(backdrop: Backdrop, result: Result, reporter: Reporter, note: s
 
     # Where regions are lesions, the grade's map would tint other places than those that the words point to.
     if result.heat is not None and result.field is not None and not result.observed:
-        left, top, right, bottom = (round(edge * scale) for edge in result.field)
+        left, top, right, bottom = (np.tile(scale, 2) * result.field).round().astype(int)
         field = picture[top:bottom, left:right]
         alpha = 0.25 * cv2.resize(result.heat, field.shape[1::-1])[..., None] ** 2
         field[...] = field + alpha * (np.array(PALETTE[0], np.float32) - field)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from ...engine.io.pixels import Polygons
 from ...engine.result import Result
-from .study import Series
+from .series import Series
 
 if TYPE_CHECKING:
     from .dicom.content import DicomContent
@@ -25,7 +25,6 @@ class Demo:
     """What `lesioncap demo` does for a family."""
 
     prefix: str = ""  # of the names of the files that it writes
-    model: str | None = None  # a reference model to show after the default one
     findings: Sequence[Mapping[str, str] | None] = (None, None, None)  # supplied with each synthetic frame
 
 
@@ -64,7 +63,7 @@ class Reporter:
         return []
 
     def dicom(self) -> "DicomContent":
-        """Returns the family's DICOM content. It is imported on demand, since highdicom loads slowly."""
+        """Returns the family's DICOM content. It is imported on demand, since pydicom loads slowly."""
         from .dicom.content import DicomContent
 
         return DicomContent()

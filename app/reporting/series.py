@@ -1,9 +1,9 @@
-"""A run's results, reduced to a few numbers a frame and grouped into series. A family's subclass summarises each."""
+"""One series' results, reduced to a few numbers a frame. A family's subclass summarises them."""
 
 import re
 import sys
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import groupby
@@ -13,6 +13,7 @@ import msgspec
 import numpy as np
 
 from ...engine import Result
+from ...engine.io.records import Contents
 from ..batch.inputs import Input
 from .text import clock
 
@@ -67,6 +68,7 @@ class Series(Generic[P]):
     recording: bool
     points: list[P] = field(default_factory=list)
     sources: dict[int, Input] = field(default_factory=dict)
+    sampling: str | None = None  # as its records state it
 
     def measure(self, point: Point, result: Result) -> P:
         """Returns the point with the family's measurements of that result added."""
@@ -78,8 +80,24 @@ class Series(Generic[P]):
         return {}
 
     def findings(self) -> list[str]:
-        """Returns the summary's sentences, for a series with a judged frame. They name no file."""
-        return [f"{len(self.judged):,} of {len(self.points):,} frames were captioned."]
+        """Returns the summary's sentences, for a series with a judged frame. They name no file.
+
+        The first must stand alone, and never understate the worst that was seen. What was not seen is added to it.
+        """
+        return [f"Frames captioned: {len(self.judged):,}."]
+
+    def result(self) -> str:
+        """Returns the result of a series with a judged frame in a few words, for a list of series."""
+        return "captioned"
+
+    @classmethod
+    def overall(cls, all_series: Sequence[Self]) -> str:
+        """Takes series with judged frames, the worst first, and returns a sentence on them all with no full stop."""
+        return f"{len(all_series):,} series were captioned"
+
+    def rank(self) -> tuple[float, ...]:
+        """Returns a key by which a series with a judged frame sorts after milder ones."""
+        return (max(map(self.severity, self.judged)),)
 
     def summary_fields(self) -> dict[str, Any]:
         """Returns the family's part of the series' entry in `summary.json`."""
@@ -90,7 +108,7 @@ class Series(Generic[P]):
         return {}
 
     def severity(self, point: P) -> float:
-        """Returns how severe a judged point is, from 0 up. A crowded report keeps the most severe series."""
+        """Returns how severe a judged point is, from 0 up."""
         return 0
 
     def plot(self) -> Plot | None:
@@ -104,6 +122,7 @@ class Series(Generic[P]):
             self.sources[number] = source
             position_mm = source.position_mm(result.time_s)
         point = Point(ref, number, result.frame, sys.intern(result.status), result.time_s, position_mm)
+        self.sampling = self.sampling or result.sampling
         self.points.append(self.measure(point, result))
 
     def by_input(self) -> Iterator[Self]:
@@ -167,7 +186,23 @@ class Series(Generic[P]):
 
     def conclusions(self) -> list[str]:
         """Returns the summary in sentences, the most important first."""
-        return self.findings() if self.judged else ["No frame could be judged."]
+        first, *others = self.findings() if self.judged else ["No frame could be judged."]
+        return [f"{first.removesuffix('.')}{coverage([self])}.", *others]
+
+    @property
+    def is_cut_short(self) -> bool:
+        """Whether it is a recording that ends in an error which is no one frame's."""
+        last = self.points[-1]
+        return self.recording and len(self.points) > 1 and last.status == "error" and last.time_s is None
+
+    def end_in_words(self) -> str:
+        """Returns how far a recording that is cut short was read, and how long its header says that it is."""
+        last = self.points[-2]
+        stated = self.sources[last.number].contents if self.sources else Contents(None)
+        if last.time_s is None:
+            return f"frame {last.frame}" + (f" of {stated.frames:,}" if stated.frames > last.frame + 1 else "")
+        length = stated.duration_s or 0
+        return clock(last.time_s) + (f" of {clock(length)}" if length > last.time_s else "")
 
     def summary(self) -> dict[str, Any]:
         """Returns the series' entry in `summary.json`."""
@@ -176,6 +211,8 @@ class Series(Generic[P]):
             "name": self.name,
             "recording": self.recording,
             "frames": {status: statuses[status] for status in ("ok", "unsuitable", "error")},
+            "sampling": self.sampling,
+            "result": self.result() if self.judged else None,
             "conclusions": self.conclusions(),
             **dict.fromkeys(_SUMMARY_KEYS),
             **self.summary_fields(),
@@ -183,24 +220,21 @@ class Series(Generic[P]):
         }
 
 
-class Study:
-    """All the series of a run."""
-
-    def __init__(self, series_type: type[Series]) -> None:
-        self._series_type = series_type
-        self._series: dict[Hashable, Series] = {}
-        self.statuses: Counter[str] = Counter()
-
-    def add(self, result: Result, ref: int, number: int, source: Input) -> None:
-        """Adds a frame's result to its series. The arguments are those of `Series.add`."""
-        key = number if source.is_recording else (source.path.parent, source.contents.series)
-        if key not in self._series:
-            self._series[key] = self._series_type(str(source.path), source.is_recording)
-        elif number not in self._series[key].sources:  # several stills go by their folder's name
-            self._series[key].name = str(source.path.parent)
-        self._series[key].add(result, ref, number, source)
-        self.statuses[result.status] += 1
-
-    @property
-    def series(self) -> list[Series]:
-        return list(self._series.values())
+def coverage(all_series: Sequence[Series]) -> str:
+    """Returns the clauses that say what was not seen, each after a semicolon. There are none if all was."""
+    statuses = Counter(point.status for series in all_series for point in series.points)
+    cut = [series for series in all_series if series.is_cut_short]
+    judged, total = statuses["ok"], statuses.total() - len(cut)
+    samplings = sorted({series.sampling for series in all_series if series.sampling})
+    clauses = []
+    if judged < total or samplings:
+        left_out = {"unsuitable": statuses["unsuitable"], "unreadable": statuses["error"] - len(cut)}
+        reasons = ", ".join(f"{count:,} {why}" for why, count in left_out.items() if count)
+        clause = f"{'only ' if 0 < 2 * judged < total else ''}{judged:,} of {total:,} frames were judged"
+        clause += f" ({reasons})" if reasons else ""
+        clauses.append(clause + (f", sampling {' or '.join(samplings)}" if samplings else ""))
+    if cut and len(all_series) == 1:
+        clauses.append(f"the file could not be read past {cut[0].end_in_words()}")
+    elif cut:
+        clauses.append(f"{len(cut):,} of the recordings could not be read to the end")
+    return "".join(f"; {clause}" for clause in clauses)

@@ -17,17 +17,13 @@ def _median(ranks: Sequence[int], current: int) -> int:
 def smooth_recording(times: Sequence[float], ranks: Sequence[int]) -> list[int]:
     """Takes each frame's time and grade rank, and returns the smoothed ranks.
 
-    The window is centred, so a change stays where it happened. It holds at least a frame's two neighbours.
+    The window is centred, so a change stays where it happened. Frames further apart than it have no vote on each other.
     """
     smoothed = []
     for index, time_s in enumerate(times):
-        first = min(bisect_left(times, time_s - WINDOW_S / 2), index - 1)
-        last = max(bisect_right(times, time_s + WINDOW_S / 2), index + 2)
-        smoothed.append(
-            _median(
-                ranks[max(first, index - _MAX_NEIGHBOURS, 0) : min(last, index + _MAX_NEIGHBOURS + 1)], ranks[index]
-            )
-        )
+        first = max(bisect_left(times, time_s - WINDOW_S / 2), index - _MAX_NEIGHBOURS)
+        last = min(bisect_right(times, time_s + WINDOW_S / 2), index + _MAX_NEIGHBOURS + 1)
+        smoothed.append(_median(ranks[min(first, index) : max(last, index + 1)], ranks[index]))
     return smoothed
 
 

@@ -12,6 +12,11 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
+def as_phrase(sentence: str) -> str:
+    """Returns a sentence with no capital and no full stop, as remarks are."""
+    return sentence[0].lower() + sentence[1:].rstrip(".")
+
+
 def clock(seconds: float) -> str:
     """Returns seconds as minutes, seconds and tenths, such as `1:05.2`."""
     minutes, tenths = divmod(round(10 * seconds), 600)

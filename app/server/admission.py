@@ -25,7 +25,9 @@ class Limits:
     bytes: int
     frames: int
     seconds: float
-    stall_seconds: float = 30  # of silence within an upload
+    stall_seconds: float = 30  # of silence within an upload, or without reading the reply
+    grace_seconds: float = 10  # before an upload must keep up `least_rate`
+    least_rate: int = 16_000  # bytes a second
     pixels: int = 4096 * 4096  # below the engine's own limit, since many frames are decoded at once
 
 
@@ -38,13 +40,16 @@ class Admission:
         metrics.held.set_function(lambda: self._requests)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
         began, headers, status = time.perf_counter(), dict(scope["headers"]), 0
 
         async def sending(message: Message) -> None:
             nonlocal status
             if message["type"] == "http.response.start":
                 status, message = message["status"], {**message, "headers": [*message["headers"], *_HEADERS]}
-            await send(message)
+            async with asyncio.timeout(self._limits.stall_seconds):
+                await send(message)
 
         try:
             self._access.check(scope, headers)
@@ -68,18 +73,22 @@ class Admission:
 
     @contextmanager
     def _slot(self, headers: dict[bytes, bytes], receive: Receive) -> Iterator[Receive]:
-        size, arriving = 0, True
+        limits, size, arriving = self._limits, 0, True
+        allowance = min(limits.grace_seconds, limits.stall_seconds)  # waiting spends it, and bytes earn more
 
         async def receiving() -> Message:
-            nonlocal size, arriving
+            nonlocal size, arriving, allowance
             if not arriving:
                 return await receive()
+            asked = time.monotonic()
             try:
-                async with asyncio.timeout(self._limits.stall_seconds):
+                async with asyncio.timeout(allowance):
                     message = await receive()
             except TimeoutError:
-                raise HTTPException(408, "The upload stopped before its end.", {"Connection": "close"}) from None
+                sentence = f"The upload stopped before its end, or fell below {limits.least_rate:,} bytes a second."
+                raise HTTPException(408, sentence, {"Connection": "close"}) from None
             more, arriving = len(message.get("body", b"")), message.get("more_body", False)
+            allowance = min(allowance - (time.monotonic() - asked) + more / limits.least_rate, limits.stall_seconds)
             self._check_room(size + more, more)
             size, self._bytes = size + more, self._bytes + more
             return message

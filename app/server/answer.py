@@ -3,7 +3,8 @@
 import asyncio
 import threading
 from collections.abc import Callable, Iterable
-from concurrent.futures import Executor
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 from starlette.requests import ClientDisconnect
 from starlette.responses import Response
@@ -12,22 +13,38 @@ from starlette.types import Receive, Scope, Send
 from .replies import refusal
 
 NDJSON = "application/x-ndjson"
-Handler = Callable[
-    [threading.Event], Response | Iterable[bytes]
-]  # it takes its cancel flag; lines of JSON are streamed
+_RECORDINGS = 3  # at once. One alone keeps the engine's batch slots full
+
+
+class Job(NamedTuple):
+    """The work of a request whose headers have been read."""
+
+    is_recording: bool
+    run: Callable[[threading.Event], Response | Iterable[bytes]]  # it takes its cancel flag; lines of JSON are streamed
+
+
+class Pools:
+    """Recordings have threads of their own, so that a still never waits for one to end."""
+
+    def __init__(self, threads: int) -> None:
+        self.stills = ThreadPoolExecutor(threads, "lesioncap-serve")
+        self.recordings = ThreadPoolExecutor(_RECORDINGS, "lesioncap-recording")
 
 
 class Answer(Response):
     """The status waits for the first line, so a stream that cannot start is refused like any other request."""
 
-    def __init__(self, pool: Executor, handler: Handler) -> None:
+    def __init__(self, pools: Pools, plan: Callable[[], Job]) -> None:
         super().__init__(media_type=NDJSON)
         del self.headers["content-length"]
-        self._pool, self._handler, self._cancel = pool, handler, threading.Event()
+        self._pools, self._cancel = pools, threading.Event()
+        self._plan: Callable[[], Job] | None = plan
+        self._job: Job | None = None
         self._items: asyncio.Queue[Response | bytes | None] = asyncio.Queue()  # so a slow reader holds no thread
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        future = self._pool.submit(self._fill, asyncio.get_running_loop())
+        self._loop = asyncio.get_running_loop()
+        self._pools.stills.submit(self._start)
         watcher = asyncio.create_task(self._watch(receive))
         try:
             if isinstance(item := await self._next(), Response):
@@ -39,7 +56,7 @@ class Answer(Response):
             await send({"type": "http.response.body", "body": b"" if item is None else bytes(item.body) + b"\n"})
         finally:
             self._cancel.set()
-            future.cancel()
+            self._plan = self._job = None  # a pool's queue would keep the upload of a request that was given up
             watcher.cancel()
 
     async def _next(self) -> Response | bytes | None:
@@ -53,14 +70,30 @@ class Answer(Response):
         self._cancel.set()
         self._items.put_nowait(None)
 
-    def _fill(self, loop: asyncio.AbstractEventLoop) -> None:
+    def _put(self, item: Response | bytes | None) -> None:
+        self._loop.call_soon_threadsafe(self._items.put_nowait, item)
+
+    def _start(self) -> None:
+        try:
+            job = self._job = self._plan() if self._plan else None
+        except Exception as error:
+            self._put(refusal(error))
+            return
+        if job and job.is_recording:
+            self._pools.recordings.submit(self._fill)
+        else:
+            self._fill()
+
+    def _fill(self) -> None:
+        if not (job := self._job) or self._cancel.is_set():
+            return
         last = None
         try:
-            if isinstance(response := self._handler(self._cancel), Response):
+            if isinstance(response := job.run(self._cancel), Response):
                 last = response
             else:
                 for line in response:
-                    loop.call_soon_threadsafe(self._items.put_nowait, line)
+                    self._put(line)
         except Exception as error:
             last = refusal(error)
-        loop.call_soon_threadsafe(self._items.put_nowait, last)
+        self._put(last)

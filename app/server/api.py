@@ -1,7 +1,8 @@
 """The routes."""
 
 import threading
-from concurrent.futures import ThreadPoolExecutor
+import time
+from collections.abc import Callable, Iterable
 from importlib.metadata import version
 from typing import Annotated
 
@@ -15,16 +16,18 @@ from starlette.types import ASGIApp
 
 from ...engine import Captioner, InputError
 from ...engine.result import NOTICE
+from ..batch.inputs import Input
 from . import schema
 from .access import Access
 from .admission import Admission, Limits
-from .answer import Answer
-from .inference import JSON_LENGTH, VERSION, Inference, model_metadata
+from .answer import Answer, Job, Pools
+from .inference import JSON_LENGTH, VERSION, Inference, model_config, model_metadata
 from .metrics import Metrics
 from .page import page_html
 from .replies import refusal, reply
 from .service import Service
-from .uploads import Choices, read_upload
+from .statistics import Statistics
+from .uploads import Choices, Upload, read_upload
 
 
 class CaptionChoices(Choices):
@@ -34,7 +37,7 @@ class CaptionChoices(Choices):
 def application(captioner: Captioner, limits: Limits, access: Access) -> ASGIApp:
     """Returns the ASGI application that serves a loaded model."""
     service = Service(captioner, limits, Metrics())
-    pool = ThreadPoolExecutor(captioner.concurrency, "lesioncap-serve")
+    pools = Pools(captioner.concurrency)
     page = page_html(captioner, bool(access.token))
     app = FastAPI(
         title="lesioncap",
@@ -49,19 +52,26 @@ def application(captioner: Captioner, limits: Limits, access: Access) -> ASGIApp
         telemetry={"auto_configure": False, "tracing": False, "metrics": False, "logs": False},
     )
 
+    def answer(upload: Upload, run: Callable[[Input, threading.Event], Response | Iterable[bytes]]) -> Answer:
+        def plan() -> Job:
+            source = service.inspect(upload)
+            return Job(source.contents.frames > 1, lambda cancel: run(source, cancel))
+
+        return Answer(pools, plan)
+
     @app.post("/v1/caption", openapi_extra=schema.UPLOAD, responses=schema.RECORDS)
     async def caption(request: Request, choices: Annotated[CaptionChoices, Query()]) -> Response:
         """Captions an image, a DICOM file or a video, sent as the body or in a form."""
         upload = await read_upload(request, choices)
         if choices.stream:
-            return Answer(pool, lambda cancel: map(msgspec.json.encode, service.events(upload, cancel)))
-        return Answer(pool, lambda cancel: reply(service.records(upload, cancel)))
+            return answer(upload, lambda *given: map(msgspec.json.encode, service.events(upload, *given)))
+        return answer(upload, lambda *given: reply(service.records(upload, *given)))
 
     @app.post("/v1/report", openapi_extra=schema.UPLOAD)
     async def report(request: Request, choices: Annotated[Choices, Query()]) -> Response:
         """The data that the page draws its report from."""
         upload = await read_upload(request, choices)
-        return Answer(pool, lambda cancel: reply(service.report(upload, cancel)))
+        return answer(upload, lambda *given: reply(service.report(upload, *given)))
 
     @app.get("/", response_class=HTMLResponse)
     async def home() -> Response:
@@ -73,7 +83,13 @@ def application(captioner: Captioner, limits: Limits, access: Access) -> ASGIApp
 
     @app.get("/v2")
     async def server() -> Response:
-        return reply({"name": app.title, "version": app.version, "extensions": ["binary_tensor_data"]})
+        return reply(
+            {
+                "name": app.title,
+                "version": app.version,
+                "extensions": ["binary_tensor_data", "model_configuration", "schedule_policy", "statistics"],
+            }
+        )
 
     @app.get("/v2/health/live")
     @app.get("/v2/health/ready")
@@ -81,13 +97,14 @@ def application(captioner: Captioner, limits: Limits, access: Access) -> ASGIApp
         """The server answers only once its model is loaded and warm."""
         return reply({"live": True, "ready": True})
 
-    _add_model(app, service, pool)
+    _add_model(app, service, pools)
     schema.complete(app, bool(access.token))
     return Admission(app, limits, access, service.metrics)
 
 
-def _add_model(app: FastAPI, service: Service, pool: ThreadPoolExecutor) -> None:
+def _add_model(app: FastAPI, service: Service, pools: Pools) -> None:
     name, router = service.captioner.bundle.manifest.name, APIRouter()
+    statistics = Statistics(name)
 
     async def known_model(model: Annotated[str, Path(examples=[name])]) -> None:
         if model != name:
@@ -97,6 +114,19 @@ def _add_model(app: FastAPI, service: Service, pool: ThreadPoolExecutor) -> None
     async def metadata() -> Response:
         return reply(model_metadata(name))
 
+    @router.get("/config")
+    async def config() -> Response:
+        return reply(model_config(name))
+
+    @app.get("/v2/models/stats")
+    @router.get("/stats")
+    async def stats() -> Response:
+        return reply(statistics.report())
+
+    @app.post("/v2/repository/index")
+    async def index() -> Response:
+        return reply([{"name": name, "version": VERSION, "state": "READY"}])
+
     @router.get("/ready")
     async def ready() -> Response:
         return reply({"name": name, "ready": True})
@@ -105,14 +135,21 @@ def _add_model(app: FastAPI, service: Service, pool: ThreadPoolExecutor) -> None
     async def infer(
         request: Request, length: Annotated[int | None, Header(alias=JSON_LENGTH, ge=0)] = None
     ) -> Response:
-        body = await request.body()
+        body, arrived = await request.body(), time.monotonic()
 
-        def handler(cancel: threading.Event) -> Response:
-            inference = Inference.read(body, length)
-            records = service.records(inference.upload, cancel)
-            return inference.respond(name, records if isinstance(records, list) else [records])
+        def plan() -> Job:
+            with statistics.counted(arrived, final=False):
+                inference = Inference.read(body, length, arrived)
+                source = service.inspect(inference.upload)
 
-        return Answer(pool, handler)
+            def run(cancel: threading.Event) -> Response:
+                with statistics.counted(arrived):
+                    records = service.records(inference.upload, source, cancel)
+                return inference.respond(name, records if isinstance(records, list) else [records])
+
+            return Job(source.contents.frames > 1, run)
+
+        return Answer(pools, plan)
 
     for prefix in ("/v2/models/{model}", f"/v2/models/{{model}}/versions/{VERSION}"):
         app.include_router(router, prefix=prefix, dependencies=[Depends(known_model)])

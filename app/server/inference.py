@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, Self
 
 import msgspec
 import numpy as np
+from pydantic import Field
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
@@ -24,6 +25,13 @@ _USUAL: tuple[_Output, ...] = ("caption", "status", "grade", "record")  # where 
 _OUTPUTS = (*_USUAL, "finish_reason")
 _INPUTS = {"file": ("BYTES", [1]), "pixels": ("UINT8", [-1, -1, 3]), "mask": ("BYTES", [1])}
 _Byte = Annotated[int, msgspec.Meta(ge=0, le=255)]
+
+
+class _Parameters(Choices):
+    """With those that Triton's clients add."""
+
+    timeout: int = Field(0, ge=0, lt=2**64)  # microseconds; 0 is none
+    priority: int = Field(0, ge=0)  # there is one level, as in a Triton model that configures no others
 
 
 class TensorParameters(msgspec.Struct):
@@ -81,6 +89,24 @@ def model_metadata(name: str) -> dict[str, Any]:
     }
 
 
+def model_config(name: str) -> dict[str, Any]:
+    """Returns the model's description as Triton's configuration extension gives it."""
+    types = {"BYTES": "TYPE_STRING", "UINT8": "TYPE_UINT8"}
+    inputs = [
+        {"name": key, "data_type": types[kind], "dims": shape, "optional": True}
+        for key, (kind, shape) in _INPUTS.items()
+    ]
+    outputs = [{"name": key, "data_type": types["BYTES"], "dims": [-1]} for key in _OUTPUTS]
+    return {
+        "name": name,
+        "platform": "lesioncap",
+        "backend": "lesioncap",
+        "max_batch_size": 0,
+        "input": inputs,
+        "output": outputs,
+    }
+
+
 @dataclass(frozen=True)
 class Inference:
     upload: Upload
@@ -88,8 +114,11 @@ class Inference:
     id: str | None
 
     @classmethod
-    def read(cls, body: bytes, json_length: int | None) -> Self:
-        """Parses a request's body, whose first `json_length` bytes are JSON and the rest binary tensors."""
+    def read(cls, body: bytes, json_length: int | None, arrived: float) -> Self:
+        """Parses a request's body, whose first `json_length` bytes are JSON and the rest binary tensors.
+
+        `arrived` is on the monotonic clock, and the request's `timeout` runs from it.
+        """
         binary = io.BytesIO(body)
         if len(text := binary.read(len(body) if json_length is None else min(json_length, len(body)))) > _MAX_JSON:
             raise HTTPException(413, f"A request's JSON has up to {_MAX_JSON:,} bytes; send the tensors in binary.")
@@ -102,8 +131,9 @@ class Inference:
             raise InputError("Give either `file` or `pixels`, and each input once.")
         default = bool(request.parameters.pop("binary_data_output", False))
         wanted = {output.name: output.parameters.binary_data for output in request.outputs} or dict.fromkeys(_USUAL)
-        choices = Choices.model_validate(request.parameters)
-        upload = Upload(inputs.get("file", inputs.get("pixels")), inputs.get("mask"), choices)  # type: ignore[arg-type]
+        choices = _Parameters.model_validate(request.parameters)
+        deadline = arrived + choices.timeout / 1e6 if choices.timeout else None
+        upload = Upload(inputs.get("file", inputs.get("pixels")), inputs.get("mask"), choices, deadline)  # type: ignore[arg-type]
         return cls(upload, {name: default if flag is None else flag for name, flag in wanted.items()}, request.id)
 
     def respond(self, model: str, records: list[dict[str, Any]]) -> Response:

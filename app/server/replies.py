@@ -10,7 +10,7 @@ from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
-from ...engine import Cancelled, InputError, LesioncapError
+from ...engine import Cancelled, InputError, LesioncapError, TimedOut
 from ..reporting.text import printable, tell
 
 
@@ -34,6 +34,8 @@ def refusal(error: Exception) -> Response:
         sentence = f"`{first['loc'][-1]}` cannot be used: {cause[0].lower()}{cause[1:]}."
     elif isinstance(error, InputError):
         sentence = str(error)
+    elif isinstance(error, TimedOut):
+        status, sentence = 504, "The request was not done within its own `timeout`."
     elif isinstance(error, Cancelled):
         status, sentence = 503, "The request was given up."
     else:

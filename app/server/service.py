@@ -8,18 +8,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from PIL import Image
 from starlette.exceptions import HTTPException
 
 from ...engine import Captioner, Frame, InputError, Result, Token
 from ...engine.frames import READABLE, open_frames, read_contents, revisit_frames
-from ...engine.io.images import FORMATS
+from ...engine.io.images import open_image
 from ...engine.io.records import Contents
 from ...engine.io.signatures import kind_of
 from ..batch.inputs import Input
 from ..families.registry import REPORTERS
 from ..reporting.html import report_data
-from ..reporting.study import Point, Series, Study
+from ..reporting.series import Point, Series
+from ..reporting.study import Study
 from .admission import Limits
 from .metrics import Metrics
 from .uploads import Upload
@@ -34,22 +34,20 @@ class Service:
     limits: Limits
     metrics: Metrics
 
-    def records(self, upload: Upload, cancel: threading.Event) -> dict[str, Any] | list[dict[str, Any]]:
+    def records(self, upload: Upload, source: Input, cancel: threading.Event) -> dict[str, Any] | list[dict[str, Any]]:
         """Returns the upload's record, or a list wherever the file has several frames, however few are sampled."""
-        source = self._inspect(upload)
         records = [source.record(result) for result in self._results(upload, source, cancel)]
         return records if source.contents.frames > 1 else records[0]
 
-    def events(self, upload: Upload, cancel: threading.Event) -> Iterator[dict[str, object]]:
+    def events(self, upload: Upload, source: Input, cancel: threading.Event) -> Iterator[dict[str, object]]:
         """Yields each frame's record as it is ready. For a single frame, its tokens come first."""
-        source = self._inspect(upload)
         for item in self._items(upload, source, cancel, tokens=True):
             yield {"token": item} if isinstance(item, Token) else {"record": source.record(item)}
 
-    def report(self, upload: Upload, cancel: threading.Event) -> dict[str, Any]:
+    def report(self, upload: Upload, source: Input, cancel: threading.Event) -> dict[str, Any]:
         """Returns the data of the upload's HTML report."""
         reporter = REPORTERS[self.captioner.bundle.manifest.family]
-        source, study = self._inspect(upload), Study(reporter.series_type)
+        study = Study(reporter.series_type)
         results = self._results(upload, source, cancel)
         for ref, result in enumerate(results):
             study.add(result, ref, 0, source)
@@ -57,10 +55,11 @@ class Service:
         def pictures(_: Series, points: list[Point]) -> Iterable[tuple[Point, Frame]]:
             assert isinstance(upload.file, bytes)
             wanted = {point.frame: point for point in points}
-            frames = revisit_frames(upload.file, {index: point.time_s for index, point in wanted.items()})
+            times = {index: point.time_s for index, point in wanted.items()}
+            frames = revisit_frames(upload.file, times, upload.choices.colour_matrix)
             return ((wanted[frame.index], frame) for frame in frames)
 
-        return report_data(study.series, lambda point: results[point.ref], pictures, reporter)
+        return report_data(study, lambda point: results[point.ref], pictures, reporter)
 
     def _results(self, upload: Upload, source: Input, cancel: threading.Event) -> list[Result]:
         return [item for item in self._items(upload, source, cancel) if isinstance(item, Result)]
@@ -70,7 +69,9 @@ class Service:
     ) -> Iterator[Token | Result]:
         options, captioner = upload.options, self.captioner
         options["cancel"] = cancel
-        frames = map(self._allowed, open_frames(upload.file, every=upload.every))
+        frames = map(
+            self._allowed, open_frames(upload.file, every=upload.every, colour_matrix=upload.choices.colour_matrix)
+        )
         items: Iterable[Token | Result]
         if source.contents.frames > 1:
             if upload.mask is not None:
@@ -85,7 +86,7 @@ class Service:
                 self.metrics.frames.labels(item.status).inc()
             yield item
 
-    def _inspect(self, upload: Upload) -> Input:
+    def inspect(self, upload: Upload) -> Input:
         """Reads the upload's headers, and refuses one that is over a limit before any pixel is decoded."""
         if upload.mask is not None and self._contents(upload.mask, "mask") is not _STILL:
             raise InputError("The mask must be one image, such as a PNG.")
@@ -99,13 +100,16 @@ class Service:
             raise HTTPException(415, f"The {name} is {f'not a {READABLE}' if data else 'empty'}.")
         if kind == "image":
             # Damage is left for the engine to put into words.
-            with suppress(OSError, EOFError, SyntaxError, ValueError, TypeError, Image.DecompressionBombError):
-                image = Image.open(io.BytesIO(data), formats=FORMATS)
-                self._check(image.width * image.height, 1)
-                if not getattr(image, "is_animated", False):
-                    return _STILL
-                image.seek(self.limits.frames)  # counting a TIFF's pages would walk them all
-                self._check(0, self.limits.frames + 1)
+            pixels, pages = 0, None
+            with suppress(Exception):
+                image = open_image(io.BytesIO(data))
+                pixels, pages = image.width * image.height, None if getattr(image, "is_animated", False) else 1
+                if not pages:
+                    image.seek(self.limits.frames)  # counting a TIFF's pages would walk them all
+                    pages = self.limits.frames + 1
+            self._check(pixels, pages or 0)
+            if pages == 1:
+                return _STILL
         contents = read_contents(data)
         self._check(0, contents.frames)
         return contents

@@ -1,6 +1,7 @@
 """What a request carries. It is only ever bytes in memory: no part of it is taken as a path, or written to disk."""
 
 import sys
+import time
 from argparse import ArgumentTypeError
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import Request
 
 from ...engine import InputError
+from ...engine.io.records import ColourMatrix
 from ...engine.options import Options
 from ...engine.sampling import EVERY_FRAME, Every
 from .. import values
@@ -32,6 +34,7 @@ class Choices(BaseModel):
     drafts: bool = True
     mm_per_pixel: float | None = Field(None, ge=1e-6, le=1000, description="The scale, in place of the file's own")
     every: str = Field("", max_length=20, description="One frame in N, or one every N seconds, as `0.5s`")
+    colour_matrix: ColourMatrix | None = Field(None, description="A video's YUV matrix, in place of its own")
     findings: str = Field("", max_length=500, description="For a dual-branch model, as `bleeding=yes,mes=2`")
 
 
@@ -40,6 +43,7 @@ class Upload:
     file: bytes | np.ndarray
     mask: bytes | None
     choices: Choices
+    deadline: float | None = None  # the client's own, on the monotonic clock
 
     @property
     def every(self) -> Every:
@@ -59,6 +63,7 @@ class Upload:
             mm_per_pixel=chosen.mm_per_pixel,
             findings=dict(pairs) or None,
             mask=self.mask,
+            timeout=self.deadline and max(self.deadline - time.monotonic(), 1e-6),
         )
 
 

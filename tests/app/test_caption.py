@@ -6,7 +6,7 @@ import pytest
 from lesioncap.app.cli.main import main
 from lesioncap.app.reporting.overlay import Backdrop, draw_overlay
 from lesioncap.app.reporting.reporter import Reporter
-from lesioncap.engine import Result, Token
+from lesioncap.engine import Frame, Result, Token
 from lesioncap.engine.frames import READABLE
 from PIL import Image
 
@@ -82,6 +82,6 @@ def test_verify_info_and_evaluate(data, capsys):
 def test_an_overlay_draws_signs_and_accents_and_not_boxes(frames):
     def drawn(text):
         result = Result(None, 0, "ok", caption=text, tokens=[Token(text, None)])
-        return draw_overlay(Backdrop.of(frames[0]), result, Reporter()).tobytes()
+        return draw_overlay(Backdrop.of(Frame(frames[0])), result, Reporter()).tobytes()
 
     assert len({drawn(text) for text in "≥≤±²µüλя\U0010ffff"}) == 9

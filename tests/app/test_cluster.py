@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 from clinical import write_dicom, write_video
-from distributed import Client
+from distributed import Client, Security
 from hosting import encoded, eventually, untimed
 from lesioncap.app.batch import cluster, run
 from lesioncap.app.batch.inputs import Input, find_inputs
@@ -123,7 +123,7 @@ def test_a_worker_with_another_model_or_other_files_is_an_error(dask, archive):
     with Client(dask[0], set_as_default=False) as client:
         with pytest.raises(LesioncapError, match="Its lux-mini, or its release of lesioncap, differs"):
             cluster.Cluster(client, replace(model, identity=(model.identity[0], "0")), Options())
-        task = DaskTask(model, [Unit(0, find_inputs([Path("Secretname/0.jpg")])[0])], Options())
+        task = DaskTask(model, [Unit(0, find_inputs([Path("Secretname/0.jpg")]).files[0])], Options())
         (archive / "Secretname").unlink()
         assert "It does not see" in client.submit(run_task, task, key="lesioncap-0").result().error
     with pytest.raises(InputError, match="a pipe or a device"):
@@ -147,6 +147,18 @@ def test_listed_findings_and_a_mask_reach_the_workers(dask, tiny_dual, tiny_plaq
 def test_a_bad_address_is_a_sentence_and_writes_nothing(archive, capsys):
     assert main([*COMMAND, "--cluster", "nonsense://127.0.0.1:0"]) == 1
     assert "No Dask scheduler answers" in capsys.readouterr().err and not (archive / "out").exists()
+    assert main([*COMMAND, "--cluster", "tls://127.0.0.1:0"]) == 1
+    assert "needs a CA file, a certificate and a key" in capsys.readouterr().err
+
+
+def test_local_workers_take_only_this_runs_connections():
+    with cluster._local(1) as local, Client(local, set_as_default=False) as client:
+        addresses = [local.scheduler_address, *client.nthreads(), *(n.address for n in local.workers.values())]
+        assert all(address.startswith("tls://127.0.0.1:") for address in addresses)
+        stranger = Security.temporary()
+        stranger.tls_ca_file = local.security.tls_ca_file  # so it is the scheduler that refuses
+        with pytest.raises(OSError):
+            Client(local.scheduler_address, security=stranger, timeout=1, set_as_default=False)
 
 
 def test_tasks_join_stills_and_cut_recordings_by_the_frames_that_are_sampled():

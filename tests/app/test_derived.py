@@ -3,14 +3,13 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from clinical import IDENTITY, graded, record, shades, tool, vessel, write_dicom
-from highdicom.seg import segread
+from clinical import IDENTITY, dataset, graded, record, shades, tool, vessel, write_dicom
 from lesioncap.app.families.ivus import segmentation
 from pydicom import dcmread, uid
 
 STRIPPED = dict.fromkeys(IDENTITY)
 SLOPPY = {"StudyDate": "1997.04.24", "StudyTime": "14:04:38", "PatientSex": "U", "PatientBirthDate": "00000000"}
-pytestmark = pytest.mark.filterwarnings("ignore:Invalid value")
+pytestmark = pytest.mark.filterwarnings("ignore:Invalid value", "ignore:The value length")
 
 
 def assert_valid(path):
@@ -49,7 +48,7 @@ def test_segments_lie_on_their_own_frames_across_parts(tmp_path, monkeypatch):
     study = record(source, results, tmp_path)
     areas = {}
     for path in sorted(tmp_path.glob("dicom/*.seg.dcm")):
-        made = segread(path)
+        made = pytest.importorskip("highdicom.seg").segread(path)
         for mask, groups in zip(made.pixel_array, made.PerFrameFunctionalGroupsSequence, strict=True):
             segment = made.SegmentSequence[groups.SegmentIdentificationSequence[0].ReferencedSegmentNumber - 1]
             reference = groups.DerivationImageSequence[0].SourceImageSequence[0]
@@ -79,6 +78,33 @@ def test_a_colonoscopy_report_gives_both_grades_and_no_segmentation(tmp_path):
     source = write_dicom(tmp_path / "IM1", shades(4), FrameTime=1000, **STRIPPED)
     record(source, [graded(at, "2" if at else None, at, supplied="3") for at in range(4)], tmp_path, "dual")
     (path,) = (tmp_path / "dicom").iterdir()
-    assert "Worst sustained grade: MES 2, from 0:01.0 to 0:03.0." in tool("dsrdump", "+Pl", path).stdout
+    assert "Worst sustained grade: MES 2, from 0:01.0 to 0:03.0; 3 of 4" in tool("dsrdump", "+Pl", path).stdout
     text = assert_valid(path)
     assert 'predicted")=(MES-2,' in text and 'supplied")=(MES-3,' in text and "Unsuitable" in text
+
+
+def test_the_sources_attributes_are_carried_over_or_their_loss_is_told(tmp_path, capsys):
+    other = dataset(PatientID="Äußere", TypeOfPatientID="TEXT")
+    kept = {"OtherPatientIDsSequence": [other], "PatientAge": "077Y", "TimezoneOffsetFromUTC": "+0900"}
+    wrong = {"AccessionNumber": "SECRET-2026-000001", "PatientSex": "U"}
+    source = write_dicom(
+        tmp_path / "IM1", shades(1), SpecificCharacterSet="ISO_IR 100", PatientName="É", **kept, **wrong
+    )
+    record(source, [vessel(0, 5)], tmp_path / "out")
+    for path in sorted(tmp_path.glob("out/dicom/*")):
+        made = dcmread(path)
+        assert {keyword: made.get(keyword) for keyword in kept} == kept and made.PatientName == "É"
+        assert_valid(path)
+    told = capsys.readouterr().err
+    for text in (told, (tmp_path / "out/summary.json").read_text(), (tmp_path / "out/report.html").read_text("utf-8")):
+        assert "have no AccessionNumber" in text and "have no PatientSex" in text and "SECRET" not in text
+
+
+def test_a_second_library_reads_the_report_as_its_template(tmp_path):
+    source = write_dicom(tmp_path / "IM1", shades(2), FrameTime=40)
+    record(source, [vessel(1, 5, 0.04)], tmp_path)
+    _, frame = (
+        pytest.importorskip("highdicom.sr").srread(tmp_path / "dicom/IM1.sr.dcm").content.get_image_measurement_groups()
+    )
+    assert [measured.value for measured in frame.get_measurements()] == [1.21, 6.25, 80.64]
+    assert frame.source_images[0].referenced_frame_numbers == [2]

@@ -33,7 +33,10 @@ def test_a_new_family_gets_every_report_from_its_own_reporter(tmp_path, monkeypa
         rows = list(csv.DictReader(file))
     assert [row["words"] for row in rows] == ["0", "3", "3"] and "grade" not in rows[0]
     (summary,) = json.loads((tmp_path / "summary.json").read_text())["series"]
-    assert summary["conclusions"] == ["2 of 3 frames were captioned."] and summary["grades"] is None
+    assert (
+        summary["conclusions"] == ["Frames captioned: 2; 2 of 3 frames were judged (1 unsuitable)."]
+        and summary["grades"] is None
+    )
     assert "3 words" in (tmp_path / "report.html").read_text(encoding="utf-8")
     (report,) = (tmp_path / "dicom").iterdir()
     values = {element.value for element in dcmread(report).iterall() if element.VR in ("UT", "LO")}

@@ -23,7 +23,11 @@ def test_the_table_and_the_summary_carry_the_findings(frames, tmp_path):
 
 def test_the_structured_report_codes_each_finding(mini, frames):
     items = LUX.dicom().measurements(mini.caption(frames[0]))
-    coded = {item.name.meaning: item.value.meaning for item in items if item.ValueType == "CODE"}
+    coded = {
+        item.ConceptNameCodeSequence[0].CodeMeaning: item.ConceptCodeSequence[0].CodeMeaning
+        for item in items
+        if item.ValueType == "CODE"
+    }
     assert (coded["Ulceration"], coded["Vascular pattern"]) == ("Ulcers", "Obliterated")
 
 

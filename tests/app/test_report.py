@@ -1,9 +1,9 @@
 import pytest
-from clinical import graded, record, shades, vessel, write_video
+from clinical import MODEL, graded, record, shades, vessel, write_dicom, write_video
 from lesioncap.app.cli.main import main
 from lesioncap.app.families.ivus.reporter import PLAQUECAP
 from lesioncap.app.reporting.html import report_html, report_of
-from lesioncap.engine.frames import Frame
+from lesioncap.engine import Frame, Result
 
 
 @pytest.fixture
@@ -24,7 +24,8 @@ def test_pointing_at_a_word_lights_its_region_and_markup_stays_text(visit, tmp_p
     record(video, [graded(at, label, at / 10, str(video), "2") for at, label in enumerate(labels)], tmp_path, "dual")
     page = visit(tmp_path / "report.html")
     assert page.inner_text("h2") == str(video) and not page.locator("img").count()
-    assert page.inner_text(".conclusion") == "Worst sustained grade: MES 3, from 0:02.0 to 0:04.9."
+    headline = "Worst sustained grade: MES 3, from 0:02.0 to 0:04.9; 50 of 60 frames were judged (10 unsuitable)."
+    assert page.inner_text(".conclusion") == headline
     assert "50 judged, 10 unsuitable" in page.inner_text("section") and "not a medical device" in page.inner_text(
         "header"
     )
@@ -53,6 +54,27 @@ def test_a_pullback_in_memory_plots_lumen_and_burden(visit, tmp_path):
 
 def test_the_demo_writes_a_report_each_time(visit, tmp_path):
     for name in ("report.html", "report-2.html"):
-        assert main(["demo", "lux-mini", "--out", str(tmp_path), "--threads", "1"]) == 0
+        assert main(["demo", "--out", str(tmp_path), "--threads", "1"]) == 0
         page = visit(tmp_path / name)
         assert "Synthetic" in page.inner_text("h2") and page.locator(".card image").count() == 3
+
+
+def test_every_series_is_listed_under_the_overall_result(visit, tmp_path):
+    paths = [write_dicom(tmp_path / f"study/{at:02}/IM1", shades(1)) for at in range(23)]
+    results = [graded(0, "3" if at else "0-1", source=str(path)) for at, path in enumerate(paths)]
+    record(tmp_path / "study", results, tmp_path, "lux", numbers=range(23))
+    page = visit(tmp_path / "report.html")
+    assert page.inner_text(".conclusion").startswith("Worst grade overall: MES 3, in 22 of 23 series")
+    assert page.locator(".overall td:nth-child(2)").all_inner_texts() == ["MES 3"] * 22 + ["MES 0-1"]
+
+
+def test_a_line_breaks_at_damaged_and_at_missing_frames(visit, tmp_path):
+    damaged = [Result(None, at, "error", "It is damaged.", time_s=at / 10, model=MODEL) for at in range(8, 18)]
+    before, after = ([vessel(at, 5, at / 10) for at in span] for span in (range(8), range(18, 30)))
+    for results in (before + damaged + after, before + after):
+        data = report_of([Frame(shades(1)[0], pixel_aspect=2)] * 30, results, PLAQUECAP, "a")
+        (tmp_path / "r.html").write_text(report_html(data), encoding="utf-8")
+        page = visit(tmp_path / "r.html")
+        assert page.get_attribute(".plot path.lumen", "d").count("M") == 2
+    shown = page.locator(".card image").first.bounding_box()
+    assert shown["width"] == pytest.approx(2 * shown["height"], abs=1)

@@ -1,6 +1,7 @@
 import base64
 import json
 import re
+import select
 import signal
 import socket
 import subprocess
@@ -215,15 +216,15 @@ def test_a_stall_a_deadline_and_a_failure_end_a_request(engine, files, monkeypat
 
 
 def test_a_bug_is_a_500_that_logs_where_it_happened_and_no_patient_data(engine, files, monkeypatch, capfd):
-    def broken(width, height):
+    def broken(*_):
         raise RuntimeError("Secretname")
 
-    for replacement, kind, place in (
-        (broken, "RuntimeError", rf"test_server\.py, line {broken.__code__.co_firstlineno + 1}, in broken"),
-        (None, "TypeError", r"images\.py, line \d+, in image_to_rgb"),
+    for target, name, replacement, kind, place in (
+        (engine.pipeline, "prepare", broken, "RuntimeError", r"test_server\.py, line \d+, in broken"),
+        (images, "check_size", None, "TypeError", r"images\.py, line \d+, in _upright"),
     ):
-        monkeypatch.setattr(images, "check_size", replacement)
-        with running(engine) as client:
+        with monkeypatch.context() as patch, running(engine) as client:
+            patch.setattr(target, name, replacement)
             assert refused(client.post("/v1/caption", content=files[0])) == "500 The server failed."
         log = capfd.readouterr().err
         assert log.startswith(f"A request failed with {kind}.") and re.search(f"{place}$", log)
@@ -291,6 +292,16 @@ def test_tritonclient_gets_a_caption_from_the_documented_example(client, engine,
 assert client.is_server_live() and client.is_server_ready() and client.is_model_ready("lux-mini", "1")
 assert not client.is_model_ready("other") and client.get_server_metadata()["name"] == "lesioncap"
 assert client.get_model_metadata("lux-mini")["inputs"][1]["name"] == "pixels"
+assert client.get_model_config("lux-mini")["input"][0]["data_type"] == "TYPE_STRING"
+assert client.get_model_repository_index()[0]["state"] == "READY"
+assert client.infer("lux-mini", [file], timeout=60_000_000, priority=1).as_numpy("status")[0] == b"ok"
+try:
+    client.infer("lux-mini", [file], timeout=1)
+except triton.InferenceServerException as error:
+    assert error.status() == "504"
+for report in (client.get_inference_statistics(), client.get_inference_statistics("lux-mini")):
+    totals = report["model_stats"][0]["inference_stats"]
+    assert (totals["success"]["count"], totals["fail"]["count"]) == (2, 1)
 pixels = np.load("pixels.npy")
 for binary in (True, False):
     given = triton.InferInput("pixels", list(pixels.shape), "UINT8").set_data_from_numpy(pixels, binary)
@@ -357,3 +368,25 @@ def test_the_page_reports_on_a_frame_and_a_dropped_clip(browser, engine, files, 
         assert page.inner_text("#status.failed").startswith("The upload is not a JPEG")
         page.close()
     assert not faults and all(url.startswith(str(client.base_url)) and "Secretname" not in url for url in asked)
+
+
+def test_a_still_goes_before_the_clips_that_came_first(engine, files, clip):
+    scheduler, started = engine.pipeline.scheduler, []
+    with running(engine, requests=64) as client, ThreadPoolExecutor(32) as pool, pytest.MonkeyPatch.context() as patch:
+        coroutine = engine.pipeline.coroutine
+        patch.setattr(engine.pipeline, "coroutine", lambda task, row: started.append(task.bulk) or coroutine(task, row))
+        with braked(engine) as brake:
+            clips = [pool.submit(client.post, "/v1/caption?max_tokens=8", content=clip.read_bytes()) for _ in range(30)]
+            eventually(lambda: brake.reached.is_set() and metric(client, "requests_held") == 30)
+            still = pool.submit(client.post, "/v1/caption", content=files[0])
+            eventually(lambda: scheduler._waiting)  # though the clips outnumber the threads for stills
+            before = len(started)
+        assert all(future.result().is_success for future in (still, *clips))
+    assert started.index(False) <= before + 1
+
+
+def test_an_upload_must_keep_up_a_least_rate(engine, files):
+    with running(engine, grace_seconds=0.2) as client, begin(client, files[0], missing=len(files[0])) as connection:
+        while not select.select([connection], [], [], 0.02)[0]:
+            connection.send(b"x")
+        assert connection.recv(12) == b"HTTP/1.1 408"

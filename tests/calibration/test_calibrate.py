@@ -92,10 +92,9 @@ def test_int8_does_not_saturate_without_vnni(tmp_path):
     onnx.save(model, tmp_path / "m.onnx")
     script = """
 import numpy as np
-from lesioncap.engine import machine
 from lesioncap.engine.backends import onnxruntime as ort
-for claimed in (machine.has_vnni(), True):
-    ort.has_vnni = lambda: claimed
+for claimed in (ort.saturates(), False):
+    ort.saturates = lambda: claimed
     print(ort.open_session("m.onnx", 1).run(None, {"x": np.full((1, 64, 4, 4), 255, np.uint8)})[0].max())
 """
     done = subprocess.run(

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from ....engine import Result
 from ....engine.families.colitis.observed import LEVELS
 from ...reporting.reporter import Demo, Reporter
+from ...reporting.text import as_phrase
 from .summary import GradeSeries
 
 if TYPE_CHECKING:
@@ -21,7 +22,7 @@ class ColitisReporter(Reporter):
         return f"MES {label}"
 
     def remarks(self, result: Result) -> list[str]:
-        found = [*super().remarks(result), *(text[0].lower() + text[1:].rstrip(".") for text in result.conflicts)]
+        found = [*super().remarks(result), *map(as_phrase, result.conflicts)]
         if result.grade and result.grade.supplied:
             found.append(f"predicted MES {result.grade.label}, supplied MES {result.grade.supplied}")
         if result.findings:
@@ -59,7 +60,5 @@ def _pairs(values: Mapping[str, str]) -> str:
 
 LUX = ColitisReporter()
 DUAL = ColitisReporter(
-    Demo(
-        "dual-", "dual-base", ({}, {"erythema": "moderate", "bleeding": "no"}, {"ulceration": "yes", "bleeding": "yes"})
-    )
+    Demo("dual-", ({}, {"erythema": "moderate", "bleeding": "no"}, {"ulceration": "yes", "bleeding": "yes"}))
 )

@@ -5,18 +5,18 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 from itertools import groupby, pairwise
-from statistics import median_low
-from typing import Any
+from typing import Any, Self
 
 from msgspec.structs import asdict
 
 from ....engine import Result
 from ....engine.families.colitis.observed import LESIONS, LEVELS
+from ...reporting.series import Panel, Plot, Point, Series
 from ...reporting.smoothing import STALE_S, smooth_recording
-from ...reporting.study import Panel, Plot, Point, Series
 from ...reporting.text import clock
 
-SUSTAINED_S, SUSTAINED_FRAMES = 2.0, 3
+SUSTAINED_S = 1.95  # two seconds, less the jitter of sampling
+COMMON = 5  # a grade that fills one judged frame in so many leads, however it is scattered
 KEY_FRAMES = 3
 _LESION_NAMES = {"mucosal": "mucosal bleeding", "luminal": "luminal bleeding"}
 
@@ -26,7 +26,7 @@ class GradePoint(Point, frozen=True, gc=False):
     expected_rank: float = 0  # under the grades' probabilities
     supplied: str | None = None  # the caller's own grade, where it differs
     observed: tuple[tuple[str, str], ...] = ()  # each finding that its caption states, and the level
-    conflicting: bool = False  # its caption disagrees with its grade
+    conflicting: bool = False  # its grade and findings disagree
 
 
 @cache
@@ -37,7 +37,7 @@ def _shared(observed: tuple[tuple[str, str], ...]) -> tuple[tuple[str, str], ...
 
 @dataclass(frozen=True)
 class Segment:
-    """Consecutive frames whose smoothed grade is at least `label`."""
+    """The frames of one episode that are graded `label` or worse."""
 
     label: str
     points: list[GradePoint]
@@ -67,48 +67,77 @@ class GradeSeries(Series[GradePoint]):
         """Returns a point's time. Frames with no times count as a second apart, so only neighbours are smoothed."""
         return float(point.frame if self.axis == "frame" else point.time_s or 0)
 
-    def _duration(self, points: Sequence[GradePoint]) -> float:
-        return self._seconds(points[-1]) - self._seconds(points[0])
+    @cached_property
+    def smoothed(self) -> list[int]:
+        """The temporally smoothed rank of each judged point."""
+        return smooth_recording([self._seconds(point) for point in self.judged], [point.rank for point in self.judged])
 
     @cached_property
-    def stretches(self) -> list[list[GradePoint]]:
-        """The judged frames, split wherever the view was lost for long."""
-        times = [self._seconds(point) for point in self.points if point.status != "error"]
-        step = median_low([later - earlier for earlier, later in pairwise(times)] or [0])
-        parts: list[list[GradePoint]] = []
-        for point in self.judged:
-            if not parts or self._seconds(point) - self._seconds(parts[-1][-1]) > max(STALE_S, 1.5 * step):
-                parts.append([])
-            parts[-1].append(point)
-        return parts
-
-    @cached_property
-    def smoothed(self) -> list[list[int]]:
-        """The temporally smoothed rank of each point of each stretch."""
+    def durations(self) -> list[float]:
+        """The seconds that each judged point stands for: those to the nearer of the samples beside it."""
+        timed = [point for point in self.points if self.axis == "frame" or point.time_s is not None]
+        steps = [self._seconds(later) - self._seconds(earlier) for earlier, later in pairwise(timed)]
         return [
-            smooth_recording([self._seconds(point) for point in part], [point.rank for point in part])
-            for part in self.stretches
+            min(steps[max(at - 1, 0) : at + 1], default=0) for at, point in enumerate(timed) if point.status == "ok"
         ]
 
-    def _runs(self, rank: int) -> Iterator[list[GradePoint]]:
-        """Yields each run of points whose smoothed rank is at least `rank`."""
-        for part, ranks in zip(self.stretches, self.smoothed, strict=True):
-            for reached, run in groupby(zip(part, ranks, strict=True), key=lambda pair: pair[1] >= rank):
-                if reached:
-                    yield [point for point, _ in run]
+    def _episodes(self, ranks: Sequence[int], rank: int) -> Iterator[tuple[float, list[GradePoint]]]:
+        """Takes a rank for each judged point. Yields each episode at `rank` or worse: its seconds and its points.
+
+        Only milder mucosa ends one. A lost view says nothing, however long it lasts.
+        """
+        points: list[GradePoint] = []
+        seconds = milder = 0.0
+        for point, its_rank, duration in zip(self.judged, ranks, self.durations, strict=True):
+            if its_rank >= rank:
+                points.append(point)
+                seconds, milder = seconds + duration, 0.0
+            elif points and (milder := milder + duration) >= STALE_S:
+                yield seconds, points
+                points, seconds = [], 0.0
+        if points:
+            yield seconds, points
+
+    def _longest(self, ranks: Sequence[int], rank: int) -> tuple[float, list[GradePoint]]:
+        episodes = (pair for pair in self._episodes(ranks, rank) if any(point.rank == rank for point in pair[1]))
+        return max(episodes, key=lambda pair: (pair[0], len(pair[1])), default=(0, []))
 
     @cached_property
     def worst(self) -> Segment | None:
-        """The longest run at the highest smoothed grade that lasts. In a short clip, a quarter of it is enough."""
-        if not (self.recording and self.judged):
+        """The longest episode of the highest grade that lasts, or that is common."""
+        if not self.recording:
             return None
-        needed = min(SUSTAINED_S, self._duration(self.judged) / 4) - 1e-3
+        raw = [point.rank for point in self.judged]
         for rank in reversed(range(len(self.labels))):
-            runs = [run for run in self._runs(rank) if len(run) >= SUSTAINED_FRAMES and self._duration(run) >= needed]
-            runs = [run for run in runs if any(point.rank == rank for point in run)]
-            if runs:
-                return Segment(self.labels[rank], max(runs, key=self._duration))
+            seconds, points = self._longest(self.smoothed, rank)
+            if seconds < SUSTAINED_S:
+                common = COMMON * sum(its_rank >= rank for its_rank in raw) >= len(raw)
+                points = self._longest(raw, rank)[1] if common else []
+            if points:
+                return Segment(self.labels[rank], points)
         return None
+
+    def _leading_rank(self) -> int:
+        return self.labels.index(self.worst.label) if self.worst else self.highest[0].rank
+
+    def rank(self) -> tuple[float, ...]:
+        return self._leading_rank(), self.highest[0].rank, self.severity(self.highest[0])
+
+    def result(self) -> str:
+        leading, highest = self._leading_rank(), self.highest[0].rank
+        return f"MES {self.labels[leading]}" + (f", briefly MES {self.labels[highest]}" if highest > leading else "")
+
+    @classmethod
+    def overall(cls, all_series: Sequence[Self]) -> str:
+        worst, total = all_series[0], len(all_series)
+        leading, highest = worst._leading_rank(), max(series.highest[0].rank for series in all_series)
+        alike = sum(series._leading_rank() == leading for series in all_series)
+        where = f"above all in {worst.name}" if alike > 1 else f"namely {worst.name}"
+        sentence = f"Worst grade overall: MES {worst.labels[leading]}, in {alike:,} of {total:,} series, {where}"
+        if highest > leading:
+            brief = next(series for series in all_series if series.highest[0].rank == highest)
+            sentence += f", with MES {worst.labels[highest]} seen briefly in {brief.name}"
+        return sentence
 
     @cached_property
     def highest(self) -> list[GradePoint]:
@@ -129,21 +158,24 @@ class GradeSeries(Series[GradePoint]):
             keys[self.highest[0]] = "highest grade, not sustained"
         return keys
 
+    def _grade_seen(self) -> str:
+        """Returns the first sentence: the grade that leads, and any higher one that did not last."""
+        top, total = self.highest[0], len(self.judged)
+        highest = f"MES {self.labels[top.rank]}, in {len(self.highest):,} of {total:,} frames"
+        if not self.worst or total == 1:
+            return f"Highest grade: {highest}."
+        first, last = self.worst.points[0], self.worst.points[-1]
+        start, end = (f"frame {p.frame}" if self.axis == "frame" else clock(self._seconds(p)) for p in (first, last))
+        sentence = f"Worst sustained grade: MES {self.worst.label}, from {start} to {end}"
+        if first is last:  # one sample cannot show that it lasted
+            sentence = f"Worst grade: MES {self.worst.label}, at {start}"
+        return f"{sentence}, and briefly {highest}." if top.rank > self._leading_rank() else f"{sentence}."
+
     def findings(self) -> list[str]:
-        found, total = [], len(self.judged)
-        if self.worst:
-            first, last = self.worst.points[0], self.worst.points[-1]
-            span = f"from frame {first.frame} to {last.frame}"
-            if self.axis != "frame":
-                span = f"from {clock(self._seconds(first))} to {clock(self._seconds(last))}"
-            found.append(f"Worst sustained grade: MES {self.worst.label}, {span}.")
-        label = self.labels[self.highest[0].rank]
-        if not self.worst or label != self.worst.label:
-            brief = ", but not sustained" if self.recording and total > 1 else ""
-            found.append(f"Highest grade: MES {label}, in {len(self.highest):,} of {total:,} frames{brief}.")
+        found, total = [self._grade_seen()], len(self.judged)
         found += self._findings_seen()
         if conflicting := sum(point.conflicting for point in self.judged):
-            found.append(f"The caption disagrees with the grade in {conflicting:,} of {total:,} frames.")
+            found.append(f"The grade and the findings disagree in {conflicting:,} of {total:,} frames.")
         for supplied, count in Counter(point.supplied for point in self.judged if point.supplied).items():
             found.append(f"The supplied grade, MES {supplied}, differs in {count:,} of {total:,} frames.")
         return found
@@ -189,8 +221,7 @@ class GradeSeries(Series[GradePoint]):
         smoothed: dict[int, int] = {}
         legend = []
         if self.recording:
-            ranks = (rank for stretch in self.smoothed for rank in stretch)
-            smoothed = {point.ref: rank for point, rank in zip(self.judged, ranks, strict=True)}
+            smoothed = {point.ref: rank for point, rank in zip(self.judged, self.smoothed, strict=True)}
             legend += [("raw", "Each frame"), ("smoothed", "Smoothed grade")]
         if self.worst:
             legend.append(("segment", "Worst sustained segment"))

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterable, Iterator
 
-from highdicom import sr
 from pydicom import Dataset
 from pydicom.sr.codedict import codes
 from pydicom.sr.coding import Code
 
 from ....engine import Result
-from ...reporting.dicom.content import DicomContent, number_item
+from ...reporting.dicom.content import DicomContent
+from ...reporting.dicom.items import number_item
+from ...reporting.dicom.source import Source
 from .segmentation import segmentations
 
 _PIXELS = Code("{pixels}", "UCUM", "pixels")
@@ -17,7 +18,7 @@ _PIXELS = Code("{pixels}", "UCUM", "pixels")
 class IvusContent(DicomContent):
     procedure = codes.SCT.IntravascularUltrasound
 
-    def measurements(self, result: Result) -> list[sr.ContentItem]:
+    def measurements(self, result: Result) -> list[Dataset]:
         if not (vessel := result.vessel):
             return []
         return [
@@ -26,9 +27,9 @@ class IvusContent(DicomContent):
             number_item(codes.DCM.PlaqueBurden, 100 * vessel.plaque_burden, codes.UCUM.Percent),
         ]
 
-    def segmentations(self, source: Dataset, results: Iterable[Result], series_uid: str) -> Iterator[Dataset]:
+    def segmentations(self, source: Source, results: Iterable[Result], series_uid: str) -> Iterator[Dataset]:
         return segmentations(source, results, series_uid)
 
 
-def _area(name: Code, pixels: int, mm2: float | None) -> sr.ContentItem:
+def _area(name: Code, pixels: int, mm2: float | None) -> Dataset:
     return number_item(name, pixels, _PIXELS) if mm2 is None else number_item(name, mm2, codes.UCUM.SquareMillimeter)

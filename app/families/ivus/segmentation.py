@@ -1,21 +1,21 @@
 """IVUS contours as binary Segmentations. A long pullback is cut into several, so that memory stays flat."""
 
-import copy
+import math
 from collections.abc import Iterable, Iterator
 from itertools import islice
 
 import cv2
-import highdicom
 import numpy as np
-from highdicom import seg
 from pydicom import Dataset, uid
 from pydicom.sr.codedict import codes
+from pydicom.sr.coding import Code
 from pydicom.tag import Tag
 
 from ....engine import Result
 from ....engine.io.pixels import Polygons
 from ....engine.result import NOTICE
-from ...reporting.dicom.source import EQUIPMENT
+from ...reporting.dicom.items import coded, dataset
+from ...reporting.dicom.source import VERSION, Source
 
 MAX_FRAMES, MAX_PIXELS = 256, 2**26  # of one Segmentation's source frames
 _SEGMENTS = {
@@ -23,12 +23,29 @@ _SEGMENTS = {
     "Lumen": (codes.SCT.AnatomicalStructure, codes.SCT.LumenOfBloodVessel),
     "Plaque": (codes.SCT.MorphologicallyAbnormalStructure, codes.SCT.Plaque),
 }
+_SEGMENTATION = Code("113076", "DCM", "Segmentation")
+_DIMENSIONS = (
+    ("ReferencedSegmentNumber", "SegmentIdentificationSequence", "Segment"),
+    ("TemporalPositionIndex", "FrameContentSequence", "Order in the pullback"),
+)
+_CONSTANTS = {
+    "ImageType": ["DERIVED", "PRIMARY"],
+    "SegmentationType": "BINARY",
+    "SegmentsOverlap": "YES",
+    "PhotometricInterpretation": "MONOCHROME2",
+    "PresentationLUTShape": "IDENTITY",
+    **{"SamplesPerPixel": 1, "BitsAllocated": 1, "BitsStored": 1, "HighBit": 0, "PixelRepresentation": 0},
+    "ContentLabel": "UNVERIFIED",
+    "ContentDescription": NOTICE,
+    "DeviceSerialNumber": "none",
+    **dict.fromkeys(("PatientOrientation", "ContentCreatorName")),  # validators want them present, if empty
+}
 
 
-def segmentations(source: Dataset, results: Iterable[Result], series_uid: str) -> Iterator[Dataset]:
-    """Takes a source's header and its frames' results, and yields Segmentations of those that have contours."""
+def segmentations(source: Source, results: Iterable[Result], series_uid: str) -> Iterator[Dataset]:
+    """Takes a source and its frames' results, and yields Segmentations of those that have contours."""
     outlined = (result for result in results if any(_contours(result).values()))
-    size = min(MAX_FRAMES, max(MAX_PIXELS // (source.Rows * source.Columns), 1))
+    size = min(MAX_FRAMES, max(MAX_PIXELS // math.prod(source.shape), 1))
     while part := list(islice(outlined, size)):
         yield _segmentation(source, part, series_uid)
 
@@ -48,63 +65,71 @@ def _mask(result: Result, name: str, shape: tuple[int, int]) -> np.ndarray:
     return mask & ~_mask(result, "Lumen", shape) if name == "Wall" else mask  # the two share a contour
 
 
-def _segmentation(source: Dataset, results: list[Result], series_uid: str) -> Dataset:
-    """Returns one Segmentation. highdicom writes only its header: with no frame of reference it takes one frame."""
+def _segmentation(source: Source, results: list[Result], series_uid: str) -> Dataset:
+    """Returns one Segmentation: each segment's frames in turn."""
     names = list(_SEGMENTS) if any(result.lumen for result in results) else ["Plaque"]
-    dataset = _header(source, results[0].model["name"], names, series_uid)
     planes = [(segment, order, result) for segment in range(len(names)) for order, result in enumerate(results, 1)]
-    templates = dataset.PerFrameFunctionalGroupsSequence  # one for each segment
-    if source.NumberOfFrames > 1:
-        dataset.PerFrameFunctionalGroupsSequence = [
-            _groups(templates[segment], [segment + 1, order], result) for segment, order, result in planes
-        ]
-        dimension = copy.deepcopy(dataset.DimensionIndexSequence[0])
-        dimension.DimensionIndexPointer = Tag("TemporalPositionIndex")
-        dimension.FunctionalGroupPointer = Tag("FrameContentSequence")
-        dimension.DimensionDescriptionLabel = "Order in the pullback"
-        dataset.DimensionIndexSequence = [dataset.DimensionIndexSequence[0], dimension]
-    masks, bits = (
-        (_mask(result, names[segment], (source.Rows, source.Columns)) for segment, _, result in planes),
-        bytearray(),
-    )
+    masks, bits = (_mask(result, names[segment], source.shape) for segment, _, result in planes), bytearray()
     while eight := list(islice(masks, 8)):  # frames follow each other bit by bit, and eight end on a byte
         bits += np.packbits(eight, bitorder="little").tobytes()
-    dataset.NumberOfFrames, dataset.PixelData = len(planes), bytes(bits)
-    return dataset
-
-
-def _groups(template: Dataset, indices: list[int], result: Result) -> Dataset:
-    groups = copy.deepcopy(template)
-    groups.DerivationImageSequence[0].SourceImageSequence[0].ReferencedFrameNumber = result.frame + 1
-    content = groups.FrameContentSequence[0]
-    content.TemporalPositionIndex, content.DimensionIndexValues = indices[1], indices
-    return groups
-
-
-def _header(source: Dataset, model: str, names: list[str], series_uid: str) -> Dataset:
-    single = copy.deepcopy(source)
-    single.SOPClassUID, single.NumberOfFrames = uid.UltrasoundImageStorage, 1
-    algorithm = highdicom.AlgorithmIdentificationSequence(
-        model[:64], codes.DCM.ArtificialIntelligence, EQUIPMENT["software_versions"]
+    organisation, in_series = uid.generate_uid(), dataset(SeriesInstanceUID=source.series)
+    in_series.ReferencedInstanceSequence = [source.reference()]
+    made = source.derived(
+        uid.SegmentationStorage,
+        results[0].model["name"],
+        Modality="SEG",
+        SeriesInstanceUID=series_uid,
+        SeriesNumber=9002,
+        SeriesDescription="lesioncap segmentation, unverified",
+        Rows=source.shape[0],
+        Columns=source.shape[1],
+        NumberOfFrames=len(planes),
+        LossyImageCompression="01" if source.lossy else "00",
+        SourceImageSequence=[source.reference()],
+        ReferencedSeriesSequence=[in_series],
+        SegmentSequence=[_segment(number, name, results[0]) for number, name in enumerate(names, 1)],
+        DimensionOrganizationSequence=[dataset(DimensionOrganizationUID=organisation)],
+        DimensionIndexSequence=[_dimension(organisation, *dimension) for dimension in _DIMENSIONS],
+        SharedFunctionalGroupsSequence=[Dataset()],
+        PerFrameFunctionalGroupsSequence=[_groups(source, segment + 1, order, r) for segment, order, r in planes],
+        **_CONSTANTS,
     )
-    dataset = seg.Segmentation(
-        [single],
-        np.ones((1, source.Rows, source.Columns, len(names)), np.uint8),
-        "BINARY",
-        [
-            seg.SegmentDescription(segment, name, *_SEGMENTS[name], "AUTOMATIC", algorithm)
-            for segment, name in enumerate(names, 1)
-        ],
-        series_uid,
-        9002,
-        uid.generate_uid(),
-        1,
-        manufacturer_model_name=model[:64],
-        device_serial_number="none",
-        content_label="UNVERIFIED",
-        content_description=NOTICE,
-        series_description="lesioncap segmentation, unverified",
-        **EQUIPMENT,
+    made.add_new("PixelData", "OB", bytes(bits))
+    return made
+
+
+def _segment(number: int, name: str, result: Result) -> Dataset:
+    model, (category, kind) = result.model["name"][:64], _SEGMENTS[name]
+    family = coded(codes.DCM.ArtificialIntelligence)
+    algorithm = dataset(AlgorithmFamilyCodeSequence=family, AlgorithmName=model, AlgorithmVersion=VERSION)
+    return dataset(
+        SegmentNumber=number,
+        SegmentLabel=name,
+        SegmentedPropertyCategoryCodeSequence=coded(category),
+        SegmentedPropertyTypeCodeSequence=coded(kind),
+        SegmentAlgorithmType="SEMIAUTOMATIC" if result.mask_supplied else "AUTOMATIC",
+        SegmentAlgorithmName=model,
+        SegmentationAlgorithmIdentificationSequence=[algorithm],
     )
-    dataset.PatientOrientation = dataset.ContentCreatorName = None  # validators want them present, if empty
-    return dataset
+
+
+def _dimension(organisation: str, index: str, group: str, label: str) -> Dataset:
+    return dataset(
+        DimensionOrganizationUID=organisation,
+        DimensionIndexPointer=Tag(index),
+        FunctionalGroupPointer=Tag(group),
+        DimensionDescriptionLabel=label,
+    )
+
+
+def _groups(source: Source, segment: int, order: int, result: Result) -> Dataset:
+    """Returns one frame's functional groups, which tie it to its segment and to its source frame."""
+    image = source.reference(result.frame)
+    image.SpatialLocationsPreserved = "YES"
+    image.PurposeOfReferenceCodeSequence = coded(codes.DCM.SourceImageForImageProcessingOperation)
+    derivation = dataset(SourceImageSequence=[image], DerivationCodeSequence=coded(_SEGMENTATION))
+    return dataset(
+        DerivationImageSequence=[derivation],
+        FrameContentSequence=[dataset(TemporalPositionIndex=order, DimensionIndexValues=[segment, order])],
+        SegmentIdentificationSequence=[dataset(ReferencedSegmentNumber=segment)],
+    )

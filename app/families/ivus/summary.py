@@ -1,13 +1,22 @@
 """The summary of an IVUS pullback: its least lumen area and its greatest plaque burden."""
 
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from statistics import median_high
+from typing import Any, Self
 
 from msgspec.structs import asdict
 
 from ....engine import Result
-from ...reporting.study import Panel, Plot, Point, Series
+from ...reporting.series import Panel, Plot, Point, Series
 from ...reporting.text import area
+from .basis import basis
+
+_NEAR = {"position_mm": 1, "time_s": 2, "frame": 60}  # further apart, two frames may show different vessels
+_DENSE = 0.1  # within this share of that, the next samples but one are neighbours too
+_MAX_BASES = 4  # every record has its own
+_LUMEN_SHARE, _BURDEN_SLACK = 0.75, 0.1  # how far a frame may lie beyond what its neighbours bear out
 
 
 class VesselPoint(Point, frozen=True, gc=False):
@@ -17,10 +26,15 @@ class VesselPoint(Point, frozen=True, gc=False):
     burden: float = 0
 
 
+@dataclass
 class VesselSeries(Series[VesselPoint]):
     """A model that segments no lumen gives only the plaques' area."""
 
+    bases: dict[str, None] = field(default_factory=dict)  # sentences on what its areas rest on, each once
+
     def measure(self, point: Point, result: Result) -> VesselPoint:
+        if len(self.bases) < _MAX_BASES:
+            self.bases |= dict.fromkeys(basis(result))
         plaque_px = sum(region.area_px or 0 for region in result.regions)
         if not ((vessel := result.vessel) and vessel.lumen_area_px):
             return VesselPoint(**asdict(point), plaque_px=plaque_px)
@@ -45,13 +59,34 @@ class VesselSeries(Series[VesselPoint]):
         """Returns the area in mm² if every measured frame has a scale, and otherwise in pixels."""
         return (point.lumen_mm2 or 0) if self.in_mm else point.lumen_px
 
+    def _neighbours(self, index: int, reach: int, share: float = 1) -> list[VesselPoint]:
+        """Returns the measured points `reach` places either side of `index`, if they lie close. Stills have none."""
+        if not self.recording:
+            return []
+        points, here = self.measured, getattr(self.measured[index], self.axis)
+        around = (points[at] for at in (index - reach, index + reach) if 0 <= at < len(points))
+        return [other for other in around if abs(getattr(other, self.axis) - here) <= share * _NEAR[self.axis]]
+
+    def _expected(self, index: int, value: Callable[[VesselPoint], float]) -> float:
+        """Returns the lowest value that a measured point's neighbours bear out: their median, or their trend's."""
+        near, next_near = self._neighbours(index, 1), self._neighbours(index, 2)
+        median = median_high(map(value, [self.measured[index], *near, *self._neighbours(index, 2, _DENSE)]))
+        if len(near + next_near) < 4:
+            return median
+        return min(median, max(2 * value(one) - value(two) for one, two in zip(near, next_near, strict=True)))
+
     @cached_property
     def least_lumen(self) -> VesselPoint:
-        return min(self.measured, key=self.lumen_area)
+        points, size = enumerate(self.measured), self.lumen_area
+        return min((point for at, point in points if size(point) >= _LUMEN_SHARE * self._expected(at, size)), key=size)
 
     @cached_property
     def greatest_burden(self) -> VesselPoint:
-        return max(self.measured, key=lambda point: point.burden)
+        def room(point: VesselPoint) -> float:
+            return 1 - point.burden
+
+        points = enumerate(self.measured)
+        return min((point for at, point in points if room(point) >= self._expected(at, room) - _BURDEN_SLACK), key=room)
 
     @cached_property
     def key_frames(self) -> dict[VesselPoint, str]:
@@ -62,19 +97,56 @@ class VesselSeries(Series[VesselPoint]):
             return {self.least_lumen: "least lumen area, greatest burden"}
         return {self.least_lumen: "least lumen area", self.greatest_burden: "greatest burden"}
 
+    def _lumen(self, point: VesselPoint) -> str:
+        return area(point.lumen_px, point.lumen_mm2 if self.in_mm else None)
+
+    def _at(self, point: VesselPoint) -> str:
+        return f" at {self.title(point)}" if self.recording else ""
+
     def findings(self) -> list[str]:
         if not self.measured:
-            return [f"Plaque in {sum(point.plaque_px > 0 for point in self.judged):,} of {len(self.judged):,} frames."]
-
-        def at(point: VesselPoint) -> str:
-            return f" at {self.title(point)}" if self.recording else ""
-
+            plaques = sum(point.plaque_px > 0 for point in self.judged)
+            return [f"Plaque in {plaques:,} of {len(self.judged):,} frames.", *self.bases]
         least, greatest = self.least_lumen, self.greatest_burden
-        lumen = area(least.lumen_px, least.lumen_mm2 if self.in_mm else None)
-        return [
-            f"Least lumen area: {lumen}{at(least)}, with a plaque burden of {least.burden:.0%}.",
-            f"Greatest plaque burden: {greatest.burden:.0%}{at(greatest)}.",
-        ]
+        first = f"Least lumen area: {self._lumen(least)}{self._at(least)}, with a plaque burden of {least.burden:.0%}"
+        if round(greatest.burden, 2) > round(least.burden, 2):
+            first += f", which reaches {greatest.burden:.0%} elsewhere"
+        second = f"Greatest plaque burden: {greatest.burden:.0%}{self._at(greatest)}."
+        return [f"{first}.", second, *self._doubts(), *self.bases]
+
+    def _doubts(self) -> list[str]:
+        """Returns sentences on the extremes that neighbouring frames do not bear out."""
+        found = []
+        narrowest, fullest = min(self.measured, key=self.lumen_area), max(self.measured, key=lambda p: p.burden)
+        if self.lumen_area(narrowest) < self.lumen_area(self.least_lumen):
+            found.append(
+                f"A lumen of {self._lumen(narrowest)}{self._at(narrowest)} is left out, as its neighbours differ."
+            )
+        if fullest.burden > self.greatest_burden.burden:
+            found.append(f"A burden of {fullest.burden:.0%}{self._at(fullest)} is left out, as its neighbours differ.")
+        if self.recording and not self._neighbours(self.measured.index(self.least_lumen), 1):
+            found.append("No frame was measured near enough to the least lumen to confirm it.")
+        return found
+
+    def result(self) -> str:
+        if not self.measured:
+            return "plaque" if any(point.plaque_px for point in self.judged) else "no plaque"
+        return f"lumen {self._lumen(self.least_lumen)}, burden {self.greatest_burden.burden:.0%}"
+
+    def rank(self) -> tuple[float, ...]:
+        return (self.greatest_burden.burden,) if self.measured else (0, max(p.plaque_px for p in self.judged))
+
+    @classmethod
+    def overall(cls, all_series: Sequence[Self]) -> str:
+        worst, total = all_series[0], len(all_series)
+        if not worst.measured:
+            return f"Plaque in {sum(series.result() == 'plaque' for series in all_series):,} of {total:,} series"
+        sentence = f"Greatest plaque burden of {total:,} series: {worst.greatest_burden.burden:.0%}, in {worst.name}"
+        if scaled := [series for series in all_series if series.in_mm]:  # areas in pixels cannot be compared
+            least = min(scaled, key=lambda series: series.lumen_area(series.least_lumen))
+            among = "" if len(scaled) == total else f" of the {len(scaled):,} with a scale"
+            sentence += f"; least lumen area{among}: {least._lumen(least.least_lumen)}, in {least.name}"
+        return sentence
 
     def summary_fields(self) -> dict[str, Any]:
         if not self.measured:

@@ -1,43 +1,50 @@
 """Results as DICOM objects in their source's study: a Structured Report, and any Segmentations."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
-
-from pydicom.uid import generate_uid
 
 from ....engine import InputError, Result
 from ....engine.io.dicom.file import without_header_values
 from ...batch.journal import FreeNames, short_stem
 from ..reporter import Reporter
-from ..study import Point, Series
-from ..text import tell
+from ..series import Point
+from ..study import Study
 from .source import Identities, read_source, save
 from .structured import structured_report
 
 
-def write_derived(
-    all_series: list[Series], result: Callable[[Point], Result], reporter: Reporter, folder: Path
-) -> None:
-    """Writes each DICOM input's objects to `folder`. `result` finds a point's whole result.
+def write_derived(study: Study, result: Callable[[Point], Result], reporter: Reporter, folder: Path) -> None:
+    """Writes each DICOM input's objects to `folder`, and notes in the study what they lack.
 
-    The objects of one source series form one new series of each kind.
+    `result` finds a point's whole result. The objects of one source series form one new series of each kind.
     """
     free, identities = FreeNames(folder), Identities()
-    for whole in all_series:
-        report_uid, segmentation_uid, segmented = generate_uid(), generate_uid(), 0
+    lost: defaultdict[str, list[Path]] = defaultdict(list)
+    for whole in study.series:
+        new_series, segmented = Identities(), 0
         for number, series in enumerate(whole.by_input(), 1):
-            (source,) = series.sources.values()
-            if source.contents.kind != "dicom" or all(point.status == "error" for point in series.points):
+            (given,) = series.sources.values()
+            if given.contents.kind != "dicom" or all(point.status == "error" for point in series.points):
                 continue
-            stem = short_stem(source.path)
+            stem = short_stem(given.path)
             try:
                 with without_header_values():
-                    header = read_source(source.path, identities)
-                    report = structured_report(header, series, result, reporter, report_uid, number)
-                    save(report, header, free(stem, ".sr.dcm"))
-                    for part in reporter.dicom().segmentations(header, map(result, series.judged), segmentation_uid):
+                    source = read_source(given, identities)
+                    report_uid, masks_uid = (new_series[str(source.series), kind] for kind in ("SR", "SEG"))
+                    save(structured_report(source, series, result, reporter, report_uid, number), free(stem, ".sr.dcm"))
+                    for part in reporter.dicom().segmentations(source, map(result, series.judged), masks_uid):
                         segmented += 1
                         part.InstanceNumber = segmented
-                        save(part, header, free(stem, ".seg.dcm"))
+                        save(part, free(stem, ".seg.dcm"))
             except InputError as error:
-                tell(f"{source.path} gets no DICOM report: {error}.")
+                study.notes.append(f"{given.path} gets no DICOM report: {error}.")
+                study.lacks_an_output = True
+                continue
+            for keyword in source.lost:
+                lost[keyword].append(given.path)
+    for keyword, (first, *others) in lost.items():
+        files = f"{first} and {len(others):,} more" if others else first
+        study.notes.append(
+            f"The DICOM objects of {files} have no {keyword}, since the standard forbids the source's value."
+        )

@@ -1,13 +1,12 @@
-"""What a family adds to the DICOM objects, and the content items to write it with."""
+"""What a family adds to the DICOM objects."""
 
 from collections.abc import Iterable, Iterator
 
-from highdicom import sr
 from pydicom import Dataset
 from pydicom.sr.coding import Code
 
 from ....engine import Result
-from ..text import printable
+from .source import Source
 
 SCHEME = "99LESIONCAP"  # private codes, for what the standard has none
 IMAGING_PROCEDURE = Code("363679005", "SCT", "Imaging procedure")
@@ -18,18 +17,10 @@ class DicomContent:
 
     procedure = IMAGING_PROCEDURE
 
-    def measurements(self, result: Result) -> list[sr.ContentItem]:
+    def measurements(self, result: Result) -> list[Dataset]:
         """Returns the content items for one frame's measurement group."""
         return []
 
-    def segmentations(self, source: Dataset, results: Iterable[Result], series_uid: str) -> Iterator[Dataset]:
-        """Takes a source's header and its judged frames' results, and yields Segmentations in that series."""
+    def segmentations(self, source: Source, results: Iterable[Result], series_uid: str) -> Iterator[Dataset]:
+        """Takes a source and its judged frames' results, and yields Segmentations in that series."""
         return iter(())
-
-
-def text_item(name: Code, value: str) -> sr.TextContentItem:
-    return sr.TextContentItem(name, printable(value).replace("²", "2"), "CONTAINS")
-
-
-def number_item(name: Code, value: float, unit: Code) -> sr.NumContentItem:
-    return sr.NumContentItem(name, round(value, 3), unit, relationship_type="CONTAINS")

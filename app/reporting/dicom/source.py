@@ -1,82 +1,101 @@
-"""As much of a source's header as ties a new object to it, made fit to pass validation."""
+"""A source file as a derived object refers to it, and the header that all such objects share."""
 
+import copy
 import io
-import re
 from collections import defaultdict
+from collections.abc import Hashable
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import datetime, tzinfo
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from pydicom import Dataset, config
-from pydicom.datadict import dictionary_VR
-from pydicom.uid import UltrasoundImageStorage, UltrasoundMultiFrameImageStorage, generate_uid
-from pydicom.valuerep import CUSTOMIZABLE_CHARSET_VR, DA, TM, validate_value
+from pydicom import Dataset, uid
+from pydicom.dataset import FileMetaDataset
+from pydicom.valuerep import CUSTOMIZABLE_CHARSET_VR
 
 from ....engine import InputError
 from ....engine.io.dicom import DicomFile
+from ....engine.io.dicom.attributes import attribute, digest
+from ....engine.io.dicom.file import STUDY
+from ...batch.inputs import Input
+from .carried import carried_over
+from .items import dataset
 
-EQUIPMENT: dict[str, Any] = {
-    "manufacturer": "lesioncap",
-    "software_versions": version("lesioncap"),
-    "specific_character_set": "ISO_IR 192",
-}
-
-# Required even when empty, and often removed outright by anonymisers.
-_PATIENT = ("PatientName", "PatientID", "PatientBirthDate", "PatientSex")
-_REQUIRED = (*_PATIENT, "ReferringPhysicianName", "StudyDate", "StudyTime", "StudyID", "AccessionNumber")
-_OPTIONAL = ("IssuerOfPatientID", "StudyDescription", "LossyImageCompression", "LossyImageCompressionMethod")
+VERSION = version("lesioncap")
 
 
-class Identities(defaultdict[tuple[Path, str], str]):
-    """UIDs for a study or series whose own were removed: one for each folder."""
+class Identities(defaultdict[Hashable, str]):
+    """New UIDs, for studies and series whose own were removed."""
 
     def __init__(self) -> None:
-        super().__init__(generate_uid)
+        super().__init__(uid.generate_uid)
 
 
-def read_source(path: Path, identities: Identities) -> Dataset:
-    """Returns the attributes of a DICOM file that a derived object copies or refers to."""
-    with path.open("rb") as file:
-        dicom = DicomFile(file)
-    header, source = dicom.header, Dataset()
-    source.file_meta = header.file_meta
-    # highdicom refuses retired and private classes. It is shown a current one, and `save` puts the true one back.
-    source.file_meta.MediaStorageSOPClassUID = dicom.sop_class
-    source.SOPClassUID = UltrasoundMultiFrameImageStorage if dicom.count > 1 else UltrasoundImageStorage
-    source.SOPInstanceUID = header.get("SOPInstanceUID") or header.file_meta.get("MediaStorageSOPInstanceUID")
-    if not (dicom.sop_class and source.SOPInstanceUID):
-        raise InputError("it has no SOP class or instance UID to refer to")
-    for keyword in ("StudyInstanceUID", "SeriesInstanceUID"):
-        setattr(source, keyword, header.get(keyword) or identities[path.parent, keyword])
-    for keyword in (*_REQUIRED, *_OPTIONAL):
-        if (value := _valid(header, keyword)) or keyword in _REQUIRED:
-            setattr(source, keyword, value or None)
-    source.Modality = _valid(header, "Modality") or "OT"
-    source.Rows, source.Columns, source.NumberOfFrames = header.Rows, header.Columns, dicom.count
-    return source
+@dataclass(frozen=True)
+class Source:
+    study: Dataset  # the patient's and the study's attributes
+    lost: list[str]  # the keywords of those that could not be carried over
+    sop_class: str
+    instance: str
+    series: str
+    shape: tuple[int, int]  # rows and columns
+    frames: int
+    lossy: bool  # it has been through lossy compression
+
+    def reference(self, frame: int | None = None) -> Dataset:
+        """Returns an item that refers to the file, or to one of its frames. DICOM counts those from 1."""
+        item = dataset(ReferencedSOPClassUID=self.sop_class, ReferencedSOPInstanceUID=self.instance)
+        if frame is not None and self.frames > 1:
+            item.ReferencedFrameNumber = frame + 1
+        return item
+
+    def derived(self, sop_class: str, model: str, **attributes: Any) -> Dataset:
+        """Returns a new object in the source's study, made by that model, with these further attributes."""
+        made, now = copy.deepcopy(self.study), datetime.now(_zone(self.study))
+        made.file_meta = FileMetaDataset(dataset(TransferSyntaxUID=uid.ExplicitVRLittleEndian))
+        made.SOPClassUID, made.SOPInstanceUID = sop_class, uid.generate_uid()
+        made.InstanceCreationDate = made.ContentDate = f"{now:%Y%m%d}"
+        made.InstanceCreationTime = made.ContentTime = f"{now:%H%M%S}"
+        made.Manufacturer, made.ManufacturerModelName, made.SoftwareVersions = "lesioncap", model[:64], VERSION
+        made.update(dataset(**attributes))
+        return made
 
 
-def save(dataset: Dataset, source: Dataset, path: Path) -> None:
-    """Writes a derived object, after restoring its source's true SOP class in its references."""
-    for element in dataset.iterall():
-        if element.keyword == "ReferencedSOPClassUID":
-            element.value = source.file_meta.MediaStorageSOPClassUID
-    # UTF-8 is declared only where a name needs it, since older archives refuse it.
-    if all(str(element.value).isascii() for element in dataset.iterall() if element.VR in CUSTOMIZABLE_CHARSET_VR):
-        del dataset.SpecificCharacterSet
-    dataset.save_as(file := io.BytesIO())  # pydicom would drop the error number of a full disk
-    path.write_bytes(file.getbuffer())
+def _zone(study: Dataset) -> tzinfo | None:
+    """Returns the zone that all of an object's times are in, where its source states one."""
+    with suppress(ValueError):
+        return datetime.strptime(study.get("TimezoneOffsetFromUTC") or "", "%z").tzinfo
+    return None
 
 
-def _valid(header: Dataset, keyword: str) -> str:
-    """Returns an attribute's value, or an empty string where the standard does not allow it."""
-    vr, value = dictionary_VR(keyword), str(header.get(keyword) or "")
-    if vr in ("DA", "TM"):  # older devices write 1997.04.24 and 14:04:38
-        value = re.sub(r"[.\-/]" if vr == "DA" else ":", "", value)
+def read_source(source: Input, identities: Identities) -> Source:
+    """Reads a DICOM input's header again. Raises `InputError` unless it is still the file that was captioned."""
+    changed = InputError("it changed while the run went on")
     try:
-        validate_value(vr, value, config.RAISE)
-        if parse := {"DA": DA, "TM": TM}.get(vr):
-            parse(value)  # raises for a date or a time that does not exist
-    except ValueError:
-        return ""
-    return "" if keyword == "PatientSex" and value not in ("M", "F", "O") else value
+        with source.path.open("rb") as file:
+            dicom = DicomFile(file)
+    except OSError:
+        raise changed from None
+    if source.changed() or dicom.contents() != source.contents:
+        raise changed
+    header = dicom.header
+    instance = attribute(header, "SOPInstanceUID") or attribute(header.file_meta, "MediaStorageSOPInstanceUID")
+    if not (dicom.sop_class and instance):
+        raise InputError("it has no SOP class or instance UID to refer to")
+    study, lost = carried_over(header)
+    # Files share a new UID only within a folder, and only where their headers show them to be one patient's.
+    owner = source.path.parent, source.contents.patient or attribute(header, "SeriesInstanceUID") or source.path
+    study.StudyInstanceUID = attribute(header, "StudyInstanceUID") or identities[owner, digest(header, *STUDY)]
+    series = attribute(header, "SeriesInstanceUID") or identities[study.StudyInstanceUID, owner, "series"]
+    lossy = attribute(header, "LossyImageCompression") == "01"
+    return Source(study, lost, dicom.sop_class, instance, series, (header.Rows, header.Columns), dicom.count, lossy)
+
+
+def save(made: Dataset, path: Path) -> None:
+    """Writes a derived object. UTF-8 is declared only where a name needs it, since older archives refuse it."""
+    if not all(str(element.value).isascii() for element in made.iterall() if element.VR in CUSTOMIZABLE_CHARSET_VR):
+        made.SpecificCharacterSet = "ISO_IR 192"
+    made.save_as(file := io.BytesIO(), enforce_file_format=True)  # pydicom would drop the error number of a full disk
+    path.write_bytes(file.getbuffer())

@@ -1,10 +1,10 @@
-"""What a report shows, as JSON. Its size is bounded, however long the run."""
+"""What a report shows, as JSON. Its size is bounded, but for a line on each series."""
 
 import base64
-from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict
-from itertools import groupby, islice
+from itertools import groupby, islice, pairwise
+from statistics import median
 from typing import Any
 
 import cv2
@@ -14,12 +14,14 @@ from ....engine.frames import Frame, Unreadable
 from ....engine.result import NOTICE
 from ..overlay import Backdrop
 from ..reporter import Reporter
-from ..study import Point, Series
+from ..series import Point, Series
+from ..study import Study
 from ..text import printable
 
 MAX_SERIES, MAX_PICTURES, MAX_PROBLEMS = 20, 60, 100
 _PER_RECORDING = 12  # pictures
 _COLUMNS = 400  # of a plot
+_GAP_STEPS = 4  # a longer wait for a frame, in usual steps, is a gap
 _WIDTHS = (1, 640)
 
 Lookup = Callable[[Point], Result]
@@ -37,31 +39,34 @@ def report_of(
     def pictures(_: Series, points: list[Point]) -> Iterable[tuple[Point, Frame]]:
         return [(point, frame) for point in points if isinstance(frame := frames[point.ref], Frame)]
 
-    return report_data([series], lambda point: results[point.ref], pictures, reporter)
+    return report_data(Study.of(series), lambda point: results[point.ref], pictures, reporter)
 
 
-def report_data(all_series: list[Series], result: Lookup, pictures: Pictures, reporter: Reporter) -> dict[str, Any]:
+def report_data(study: Study, result: Lookup, pictures: Pictures, reporter: Reporter) -> dict[str, Any]:
     """Returns the data that report.js draws.
 
     `result` finds a point's whole result, and `pictures` reads the frames of the few points that are shown.
     """
-    readable = [series for series in all_series if any(point.status != "error" for point in series.points)]
-    chosen = {id(series) for series in sorted(readable, key=_worst_severity, reverse=True)[:MAX_SERIES]}
-    points = [point for series in all_series for point in series.points]
+    ranked = study.worst_first()
+    shown = [series for series in ranked if any(point.status != "error" for point in series.points)][:MAX_SERIES]
+    points = [point for series in study.series for point in series.points]
     errors = islice((point for point in points if point.status == "error"), MAX_PROBLEMS)
-    share = MAX_PICTURES // max(len(chosen), 1)
+    share = MAX_PICTURES // max(len(shown), 1)
     return {
         "notice": NOTICE,
         "model": result(points[0]).model if points else {},
-        "frames": Counter(point.status for point in points),
-        "series": [_series(series, share, result, pictures, reporter) for series in readable if id(series) in chosen],
-        "series_left_out": len(readable) - len(chosen),
+        "frames": study.statuses,
+        "headline": printable(study.headline()),
+        "listed": [_listed(series) for series in ranked],
+        "series": [_series(series, share, result, pictures, reporter) for series in shown],
         "problems": [printable(result(point).reason or "") for point in errors],
+        "notes": [printable(note) for note in (study.passed_over_in_words(), *study.notes[:MAX_PROBLEMS]) if note],
     }
 
 
-def _worst_severity(series: Series) -> float:
-    return max(map(series.severity, series.judged), default=-1)
+def _listed(series: Series) -> dict[str, str]:
+    result = series.result() if series.judged else "not judged"
+    return {"name": printable(series.name), "result": result, "conclusion": series.conclusions()[0]}
 
 
 def _series(series: Series, share: int, result: Lookup, pictures: Pictures, reporter: Reporter) -> dict[str, Any]:
@@ -92,9 +97,9 @@ def _series(series: Series, share: int, result: Lookup, pictures: Pictures, repo
 
 def picture(frame: Frame) -> dict[str, Any]:
     """Returns a frame as a small JPEG, with the full size in which a record's coordinates are given."""
-    small = cv2.cvtColor(Backdrop.of(frame.pixels, _WIDTHS).pixels, cv2.COLOR_RGB2BGR)
+    small = cv2.cvtColor(Backdrop.of(frame, _WIDTHS).pixels, cv2.COLOR_RGB2BGR)
     jpeg = base64.b64encode(cv2.imencode(".jpg", small, [cv2.IMWRITE_JPEG_QUALITY, 85])[1].tobytes()).decode()
-    return {"url": f"data:image/jpeg;base64,{jpeg}", "size": frame.pixels.shape[1::-1]}
+    return {"url": f"data:image/jpeg;base64,{jpeg}", "size": frame.pixels.shape[1::-1], "aspect": frame.pixel_aspect}
 
 
 def card(result: Result, reporter: Reporter, drawn: dict[str, Any] | None, title: str) -> dict[str, Any]:
@@ -114,12 +119,15 @@ def _plot(series: Series, x: Callable[[Point], float | None]) -> dict[str, Any] 
     """Returns a series' plot, given each point's x. Frames share columns, and the family picks each one's values."""
     if len(series.judged) < 2 or not (plot := series.plot()):
         return None
-    placed = [(at, point) for point in series.ordered if (at := x(point)) is not None and point.status != "error"]
+    placed = [(at, point) for point in series.ordered if (at := x(point)) is not None]
     first, last = min(at for at, _ in placed), max(at for at, _ in placed)
-    columns = []
+    columns: list[dict[str, Any]] = []
+    breaks = _breaks(series)
     for _, group in groupby(placed, key=lambda pair: round((pair[0] - first) / (last - first or 1) * _COLUMNS)):
         positions, points = zip(*group, strict=True)
         judged = [point for point in points if point.status == "ok"]
+        if points[0].ref in breaks:  # a column with no values ends each line
+            columns.append({"x": positions[0], "unsuitable": 0})
         column = {"x": positions[0], "unsuitable": round(1 - len(judged) / len(points), 2)}
         columns.append(column | (plot.column(judged) if judged else {}))
     return {
@@ -130,3 +138,11 @@ def _plot(series: Series, x: Callable[[Point], float | None]) -> dict[str, Any] 
         "segment": [x(plot.highlight[0]), x(plot.highlight[-1])] if plot.highlight else None,
         "columns": columns,
     }
+
+
+def _breaks(series: Series) -> set[int]:
+    """Returns the `ref` of each point of a recording that follows missing frames, which have no record."""
+    timed = [point for point in series.points if point.time_s is not None] if series.recording else []
+    steps = {later.ref: (later.time_s or 0) - (earlier.time_s or 0) for earlier, later in pairwise(timed)}
+    usual = median(steps.values()) if steps else 0
+    return {ref for ref, step in steps.items() if step > _GAP_STEPS * usual > 0}

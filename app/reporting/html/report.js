@@ -41,10 +41,11 @@ const lesioncap = (() => {
     for (const part of Object.keys(contours)) legend.push(el("li", { class: part }, capital(part)));
     const node = el("article", { class: `card ${record.status}${key ? " key" : ""}`, tabindex: -1 },
       el("h3", {}, title, key && el("small", {}, capital(key))),
-      picture && el("svg", { class: "picture", viewBox: `0 0 ${picture.size.join(" ")}`, role: "img", "aria-label": title },
-        el("image", { href: picture.url, width: picture.size[0], height: picture.size[1], preserveAspectRatio: "none" }),
-        Object.entries(contours).map(([part, polygons]) => el("path", { class: part, d: outline(polygons) })),
-        record.regions.map((region, index) => el("path", { ...linked(index), d: outline(region.polygons) }))),
+      picture && el("svg", { class: "picture", viewBox: `0 0 ${picture.size[0] * picture.aspect} ${picture.size[1]}`, role: "img", "aria-label": title },
+        el("g", { transform: `scale(${picture.aspect} 1)` },
+          el("image", { href: picture.url, width: picture.size[0], height: picture.size[1], preserveAspectRatio: "none" }),
+          Object.entries(contours).map(([part, polygons]) => el("path", { class: part, d: outline(polygons) })),
+          record.regions.map((region, index) => el("path", { ...linked(index), d: outline(region.polygons) })))),
       el("p", { class: "caption" }, words),
       record.observed && el("dl", { class: "observed" }, Object.entries(record.observed).map(([finding, level]) =>
         el("div", { class: ["normal", "none"].includes(level) ? null : "abnormal" },
@@ -112,7 +113,7 @@ const lesioncap = (() => {
     }).reverse();
     const keys = [
       data.legend,
-      columns.some((column) => column.unsuitable) && [["unsuitable", "Unsuitable"]],
+      columns.some((column) => column.unsuitable) && [["unsuitable", "Unsuitable or unreadable"]],
       [["key", "Key frame"], ["marker", "Other frame shown"]],
     ].filter(Boolean).flat();
     return el("figure", {},
@@ -133,6 +134,17 @@ const lesioncap = (() => {
       el("div", { class: "cards" }, nodes));
   }
 
+  /** The result of a run of several series, and a line on each, the worst first. */
+  function overall({ headline, listed, series: shown }) {
+    return el("section", { class: "overall" },
+      el("h2", {}, "All series"),
+      el("p", { class: "conclusion first" }, headline),
+      el("table", {},
+        el("tr", {}, ["Series", "Result", "Summary"].map((heading) => el("th", {}, heading))),
+        listed.map(({ name, result, conclusion }) => el("tr", {}, [name, result, conclusion].map((text) => el("td", {}, text))))),
+      shown.length < listed.length && el("p", { class: "quiet" }, `The first ${shown.length} follow, with pictures.`));
+  }
+
   /** Fills `root` with a whole report. */
   function render(root, data) {
     const { model, problems } = data, more = (data.frames.error ?? 0) - problems.length;
@@ -144,11 +156,11 @@ const lesioncap = (() => {
           "Point at an underlined word to see its region."),
         el("p", { class: "notice" }, `${data.notice} No clinician has verified it.`),
         model.caveat && el("p", { class: "caveat quiet" }, model.caveat)),
+      data.listed.length > 1 && overall(data),
       ...data.series.map(series),
-      data.series_left_out && el("p", { class: "quiet" },
-        `${count(data.series_left_out)} more series, with milder findings, are in summary.json.`),
       problems.length && el("section", { class: "problems" }, el("h2", {}, "Could not be read"),
         el("ul", {}, problems.map((problem) => el("li", {}, problem)), more > 0 && el("li", {}, `${count(more)} more are in results.csv.`))),
+      ...data.notes.map((note) => el("p", { class: "quiet note" }, note)),
     ].filter(Boolean));
   }
 
