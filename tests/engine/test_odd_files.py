@@ -16,6 +16,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from lesioncap.engine import InputError
 from lesioncap.engine.frames import Frame, only_frame, open_frames, read_contents, read_frame, salvage_frames
+from lesioncap.engine.io.interlacing import progressive
 from PIL import Image, PngImagePlugin
 from pydicom import uid
 
@@ -138,6 +139,14 @@ def test_interlaced_video_loses_its_combing(tmp_path):
     combed[1::2] = np.roll(plain, 4, 1)[1::2]
     path = write_video(tmp_path / "v.mp4", [combed], codec="libx264", pixels="yuv444p", crf="1", flags="+ildct+ilme")
     assert np.abs(combed - plain.astype(int)).mean() > 15 and error(path, plain) < 3
+
+
+def test_a_combed_frame_is_deinterlaced_though_nothing_marks_it(mini, frames):
+    combed = frames[0].copy()
+    combed[1::2] = np.roll(frames[0], 12, 1)[1::2]
+    plain, mended = (mini.pipeline.probe(frame).image.astype(int) for frame in (frames[0], combed))
+    assert np.abs(mended - plain).mean() < 0.5 * np.abs(combed - frames[0].astype(int)).mean()
+    assert progressive(combed) is not combed and all(progressive(frame) is frame for frame in (*frames, NOISE, SMOOTH))
 
 
 def test_one_stale_matroska_duration_is_no_cut_and_a_cut_needs_no_tag(tmp_path):

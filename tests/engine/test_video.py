@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from lesioncap.engine import InputError
 from lesioncap.engine.frames import Frame, open_frames, read_contents, revisit_frames, salvage_frames
-from lesioncap.engine.io import video
+from lesioncap.engine.io.video import file as video
 from lesioncap.engine.sampling import Cursor, Every
 from PIL import Image
 

@@ -8,6 +8,7 @@ import cv2
 import numpy as np
 
 from ...bundle.preprocessing import Preprocessing
+from ...io.interlacing import progressive
 from ...io.pixels import Pixels, resize
 from ...runtime.task import ModelInput
 from .field import SPECK, THUMBNAIL, find_field
@@ -29,6 +30,7 @@ class ColitisInput(ModelInput):
 
 def prepare(frame: Pixels, settings: Preprocessing, pixel_aspect: float = 1.0) -> ColitisInput:
     """Crops an RGB frame to the endoscope's field, corrects its colour and resizes it."""
+    frame = progressive(frame)
     whole = np.full((THUMBNAIL, THUMBNAIL), 255, np.uint8)
     mask, tissue = find_field(frame, pixel_aspect) if settings.find_field else (whole, 1.0)
     if not mask.any():

@@ -6,6 +6,7 @@ from functools import lru_cache
 import cv2
 import numpy as np
 
+from ...io.interlacing import progressive
 from ...io.pixels import Box, Pixels, resample, resize, square_size, to_grey
 from ...runtime.task import ModelInput
 
@@ -28,7 +29,7 @@ class IvusCrop(ModelInput):
 
 def crop_ivus(frame: Pixels, size: int, aspect: float = 1.0) -> IvusCrop:
     """`aspect` is a pixel's width over its height."""
-    grey = to_grey(frame)
+    grey = progressive(to_grey(frame))
     (left, top, right, bottom), concentric = find_picture(grey, aspect)
     colours = cv2.split(resample(frame[top:bottom, left:right], (64, 64), cv2.INTER_NEAREST))
     high, low = np.maximum.reduce(colours), np.minimum.reduce(colours)

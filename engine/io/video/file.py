@@ -8,10 +8,10 @@ from typing import BinaryIO
 import av
 from av.container import InputContainer
 
-from ..errors import InputError
-from ..sampling import Cursor, check_count
-from .records import MAX_PIXELS, ColourMatrix, Contents, Decoded, check_size, checked_aspect
-from .video_pixels import VideoPixels
+from ...errors import InputError
+from ...sampling import Cursor, check_count
+from ..records import MAX_PIXELS, ColourMatrix, Contents, Decoded, check_size, checked_aspect
+from .picture import VideoPixels
 
 _INDEXED = {"mov", "matroska", "avi"}  # these state their length
 _BARE = {"h264", "hevc", "mpegvideo"}  # no container and so no times, as DICOM may hold them

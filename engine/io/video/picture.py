@@ -1,12 +1,12 @@
 """A decoded video frame to upright, progressive RGB."""
 
 import av
-import cv2
 import numpy as np
-from av.sidedata.sidedata import Type
+from av.sidedata.sidedata import SideDataContainer, Type
 from av.video.reformatter import Colorspace, VideoReformatter
 
-from .records import ColourMatrix
+from ..interlacing import deinterlaced
+from ..records import ColourMatrix
 
 _MATRICES = {"bt601": Colorspace.ITU601, "bt709": Colorspace.ITU709, "bt2020": Colorspace.BT2020}
 _UNTAGGED = (2, 3)  # H.273's unspecified and reserved
@@ -41,19 +41,7 @@ class VideoPixels:
 
 def _display_axes(frame: av.VideoFrame) -> list[list[int]]:
     """Returns where the display matrix sends a step to the right and a step down. It may turn, and mirror too."""
-    matrix = frame.side_data.get(Type.DISPLAYMATRIX)
-    return [[1, 0], [0, 1]] if matrix is None else np.frombuffer(matrix, np.int32).reshape(3, 3)[:2, :2].tolist()
-
-
-def deinterlaced(pixels: np.ndarray) -> np.ndarray:
-    """Keeps the top field, and holds each line of the other between its neighbours: a vertical median filter.
-
-    It needs no other frame, so a result does not depend on which frames are sampled.
-    """
-    top, pixels = pixels[::2], pixels.copy()
-    if len(top) > 1:
-        above, below, between = top[:-1], top[1:], pixels[1:-1:2]
-        between[...] = cv2.min(cv2.max(between, cv2.min(above, below)), cv2.max(above, below))
-    if len(pixels) % 2 == 0:
-        pixels[-1] = pixels[-2]
-    return pixels
+    # `frame.side_data` would make a reference cycle, which keeps the frame until the garbage collector runs.
+    if (matrix := SideDataContainer(frame).get(Type.DISPLAYMATRIX)) is None:
+        return [[1, 0], [0, 1]]
+    return np.frombuffer(bytes(matrix), np.int32).reshape(3, 3)[:2, :2].tolist()
