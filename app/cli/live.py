@@ -36,7 +36,9 @@ def live(args: Namespace) -> int:
     newest = NewestFrame(arrivals, stop, args.seconds)
     with closing(newest), suppress(KeyboardInterrupt):  # which is how a camera is stopped
         for frame, due in newest:
-            result = captioner.caption(options.apply(frame), **options.decoding)
+            (result,) = captioner.caption_many(
+                iter([options.apply(frame)]), **options.decoding
+            )  # a failure is a result
             latency = 1000 * (time.monotonic() - due)
             latencies.add(latency)
             statuses[result.status] += 1
@@ -51,12 +53,12 @@ def live(args: Namespace) -> int:
                 grade = f"steady grade: {reporter.grade_name(smoothed)} | " if smoothed else ""
                 print(f"{as_text(result, reporter)}\n  {grade}{newest.dropped} dropped | {latencies}", flush=True)
     if newest.error:
-        statuses["error"] = newest.errors
+        statuses["error"] += newest.errors
         tell(f"lesioncap: {newest.error}")
     if done := statuses.total() - newest.errors:
         tell(f"{done} of {newest.arrived} frames captioned, {newest.arrived - done} dropped; {latencies}.")
     sign_off(setup_of(captioner), statuses)
-    return 1 if newest.error else 0
+    return 1 if statuses["error"] else 0
 
 
 def camera(device: str) -> Iterator[Arrival]:

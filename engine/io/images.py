@@ -70,8 +70,16 @@ def _all_bytes(file: IO[bytes]) -> bytes:
 
 
 def _pages(image: Image.Image) -> int:
-    # The further pictures of a camera's JPEG (MPO) are previews, not frames.
-    return 1 if image.format == "MPO" else getattr(image, "n_frames", 1)
+    """Returns the number of pages. A TIFF's page whose directory is damaged counts, and is the last."""
+    if image.format != "TIFF":  # the further pictures of a camera's JPEG (MPO) are previews, not frames
+        return 1 if image.format == "MPO" else getattr(image, "n_frames", 1)
+    pages = 1
+    try:
+        while True:
+            image.seek(pages)
+            pages += 1
+    except Exception as error:
+        return pages if isinstance(error, EOFError) else pages + 1
 
 
 def _without_metadata(data: bytes, failure: Exception) -> tuple[np.ndarray, float]:

@@ -12,13 +12,14 @@ from lesioncap.app.cli.main import main
 def slow_model(mini, monkeypatch):
     """It takes 60 ms, and its caption is the frame's shade."""
 
-    def caption_slowly(frame, **_):
+    def caption_slowly(frames, **_):
+        (frame,) = frames
         time.sleep(0.06)
         result = graded(frame.index, "2", frame.time_s, frame.source)
-        return type(result)(**vars(result) | {"caption": str(frame.pixels[0, 0].tolist())})
+        return [type(result)(**vars(result) | {"caption": str(frame.pixels[0, 0].tolist())})]
 
     monkeypatch.setattr(caption, "load", lambda _: mini)
-    monkeypatch.setattr(mini, "caption", caption_slowly)
+    monkeypatch.setattr(mini, "caption_many", caption_slowly)
 
 
 def test_a_fast_source_gives_its_newest_frame_and_counts_the_rest(slow_model, tmp_path, capsys):

@@ -217,6 +217,7 @@ def test_a_damaged_page_or_frame_costs_only_itself(mini, frames, tmp_path):
     middle = len(pages) // 2
     found = salvage_frames(pages[:middle] + bytes(99) + pages[middle + 99 :])
     assert [isinstance(frame, Frame) for frame in found] == [True, False, True]
+    assert [isinstance(frame, Frame) for frame in salvage_frames(pages[:middle])] == [True, False]
 
 
 @pytest.fixture(scope="module")

@@ -79,7 +79,7 @@ class DicomFile:
         name = self.sop_class.name
         if any(word in name for word in _NOT_FRAMES):
             return False
-        return self._pixel_data is not None or "Image Storage" in name or not name
+        return self._pixel_data is not None or "Rows" in self.header or "Image Storage" in name or not name
 
     def contents(self) -> Contents:
         """Returns the frame count, timing and series that the header states."""
