@@ -1,5 +1,6 @@
 """Checkpoints: one safetensors file with the trained tensors, the configuration and the tokenizer."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -17,9 +18,11 @@ from ..engine.settings import Settings
 from .config import Config
 from .families import build_network, config_type
 from .network import Network
-from .pretrained import fetch
+from .pretrained import Source, fetch
+from .pretrained.source import ADAPTER_CONFIG
 
 FORMAT = 3
+TEACHER = "teacher"  # a module that only an unfinished run has
 
 C = TypeVar("C", bound=Config)
 
@@ -59,10 +62,10 @@ def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
         raise ModelError(f"{path} is missing, damaged or not a lesioncap checkpoint.") from None
 
 
-def save_checkpoint(path: Path, model: Network, frozen: set[str], header: Header) -> None:
-    """Writes every tensor that is not named in `frozen`. Matrices are stored as fp16, which halves the file."""
+def save_checkpoint(path: Path, model: Network, frozen: set[str], header: Header, exact: bool = False) -> None:
+    """Writes every tensor that is not named in `frozen`. Unless `exact`, matrices are stored as fp16."""
     tensors = {
-        name: tensor.half() if tensor.ndim > 1 else tensor
+        name: tensor.half() if tensor.ndim > 1 and not exact else tensor
         for name, tensor in model.state_dict().items()
         if name not in frozen
     }
@@ -72,8 +75,8 @@ def save_checkpoint(path: Path, model: Network, frozen: set[str], header: Header
 def full_header(model: Network, header: Header) -> Header:
     """Returns the header with the model's configuration, and its tokenizer unless that is the hub's."""
     decoder, own = model.config.decoder, model.tokenizer.to_str()
-    unchanged = decoder.pretrained and own == Tokenizer.from_file(str(fetch(decoder, "tokenizer.json"))).to_str()
-    tokenizer = None if unchanged else own
+    theirs = Source.of(decoder).find("tokenizer.json") if decoder.pretrained else None
+    tokenizer = None if theirs and own == Tokenizer.from_file(str(theirs)).to_str() else own
     return msgspec.structs.replace(header, model=model.config, tokenizer=tokenizer)
 
 
@@ -90,6 +93,8 @@ def open_checkpoint(path: Path) -> tuple[Network, set[str], Header]:
     """
     tensors, fields = read_tensors(path)
     check_format(fields.get("format"), FORMAT, f"The checkpoint {path}")
+    if fields["format"] < 3:
+        _leave_adapters_out(fields.get("model"))
     try:
         header = msgspec.convert(migrate_header(fields), Header[config_type(fields.get("model"))])  # type: ignore[misc]
     except msgspec.ValidationError as error:
@@ -97,8 +102,29 @@ def open_checkpoint(path: Path) -> tuple[Network, set[str], Header]:
     text = header.tokenizer or fetch(header.model.decoder, "tokenizer.json").read_text(encoding="utf-8")
     model = build_network(header.model, Tokenizer.from_str(text))
     frozen = model.start_from_pretrained(whole=False)
-    _restore(model, {name: tensor for name, tensor in tensors.items() if "/" not in name}, frozen, path)
+    own = {name: tensor for name, tensor in tensors.items() if "/" not in name and not name.startswith(f"{TEACHER}.")}
+    _restore(model, own, frozen, path)
     return model, frozen, header
+
+
+def average_checkpoints(paths: Sequence[Path]) -> tuple[Network, set[str], Header]:
+    """As `open_checkpoint`, with the mean of their weights. That suits runs that began from one checkpoint."""
+    model, frozen, header = open_checkpoint(paths[0])
+    for count, path in enumerate(paths[1:], 2):
+        other, _, its_header = open_checkpoint(path)
+        if (its_header.model, its_header.tokenizer) != (header.model, header.tokenizer):
+            raise ModelError(f"{path} is another model than {paths[0]}, so the two cannot be averaged.")
+        for ours, theirs in zip(model.state_dict().values(), other.state_dict().values(), strict=True):
+            if ours.is_floating_point():
+                ours.lerp_(theirs, 1 / count)
+    return model, frozen, header
+
+
+def _leave_adapters_out(model: object) -> None:
+    """Up to format 2, an adapter beside a part's pretrained weights was ignored, so the model learnt without it."""
+    for part in model.values() if isinstance(model, dict) else ():
+        if isinstance(part, dict) and part.get("pretrained") and Path(part["pretrained"], ADAPTER_CONFIG).is_file():
+            part["adapter"] = False
 
 
 def load_bundle(bundle: Bundle) -> tuple[Network, Header]:

@@ -7,6 +7,8 @@ from ..engine.families.colitis.observed import LESIONS, LEVELS
 from ..engine.families.colitis.pipeline import UNUSABLE_VIEWS, USABLE
 from ..engine.settings import Count, Positive, Settings, Share, Size
 
+IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+
 
 class Config(Settings, frozen=True, tag_field="family"):
     """The base of each family's configuration. A subclass's `tag` is its family's name.
@@ -30,7 +32,7 @@ def _check_rank(part: "BackboneConfig | DecoderConfig") -> None:
 
 
 class BackboneConfig(Settings, frozen=True):
-    pretrained: str | None = "microsoft/resnet-50"  # a hub name or a folder; None starts from random weights
+    pretrained: str | None = "microsoft/resnet-50"  # a hub name, a folder or a file; None starts from random weights
     revision: str | None = None
     block: Literal["basic", "bottleneck"] = "bottleneck"
     stem: Size = 64
@@ -39,6 +41,7 @@ class BackboneConfig(Settings, frozen=True):
     last_stride: Literal[1, 2] = 2
     reduction: Size = 16  # CBAM's
     rank: Count = 0  # adapt the frozen weights at this rank; 0 trains them whole
+    adapter: bool = True  # merge a PEFT adapter that lies with the pretrained weights
 
     def __post_init__(self) -> None:
         _check_rank(self)
@@ -64,11 +67,20 @@ class DecoderConfig(Settings, frozen=True):
     feed_forward: Size = 3072
     max_tokens: Size = 96
     rank: Count = 0
+    head_size: Count = 0  # 0 shares the width among the heads
+    gated: bool = False  # GEGLU in place of ReLU, as from T5 v1.1 on
+    tied: bool = True  # the output layer is the embedding, which it is not from v1.1 on
+    adapter: bool = True
 
     def __post_init__(self) -> None:
         _check_rank(self)
-        if self.width % self.heads:
+        if self.width % self.heads and not self.head_size:
             raise ValueError("the decoder's width must be a multiple of its heads")
+
+    @property
+    def attention_width(self) -> int:
+        """Of all the heads' queries, or keys, or values."""
+        return self.head_size * self.heads or self.width
 
 
 class ColitisConfig(Config, frozen=True):
@@ -132,6 +144,14 @@ class SegmenterConfig(Settings, frozen=True):
     depths: tuple[Size, Size, Size, Size] = (2, 2, 2, 2)
     decoder_width: Size = 64
     lumen: bool = True  # background, wall and lumen; without it, binary plaque masks as in the paper
+    reductions: tuple[Size, Size, Size, Size] = (8, 4, 2, 1)  # each level attends to its map shrunk this much
+    expansions: tuple[Size, Size, Size, Size] = (4, 4, 4, 4)  # of each level's feed-forward layers
+    # A pretrained one reads grey as three colours, normalised so, and has a softmax over its classes.
+    pretrained: str | None = None
+    revision: str | None = None
+    adapter: bool = True
+    mean: tuple[float, float, float] = IMAGENET_MEAN
+    std: tuple[Positive, Positive, Positive] = IMAGENET_STD
 
 
 class SamConfig(Settings, frozen=True):
@@ -143,6 +163,8 @@ class SamConfig(Settings, frozen=True):
     window: Size = 14
     global_layers: tuple[Count, ...] = (2, 5, 8, 11)
     channels: Size = 256
+    feed_forward: Count = 0  # 0 is four times the width
+    adapter: bool = True
 
 
 class QFormerConfig(Settings, frozen=True):
@@ -156,6 +178,11 @@ class QFormerConfig(Settings, frozen=True):
     rank: Size = 32  # of the prompt's injection
     dropout: Share = 0.1
     patches: bool = True  # the mixer also reads the pixels, since SAM's tokens keep little of their brightness
+    feed_forward: Count = 0  # 0 is four times the width
+    encoder_width: Count = 0  # of the image tokens that it reads. Where that is not SAM's, a linear map is learnt
+    pretrained: str | None = None  # BLIP-2's, which normalises after each residual sum and not before
+    revision: str | None = None
+    adapter: bool = True
 
 
 class LanguageConfig(Settings, frozen=True):
@@ -173,6 +200,7 @@ class LanguageConfig(Settings, frozen=True):
     norm_epsilon: Positive = 1e-5
     stop_token: Count = 198  # a line break, as in BLIP-2: one comes before the caption, and one ends it
     max_tokens: Size = 96
+    adapter: bool = True
 
     def __post_init__(self) -> None:
         if self.width % self.heads or self.heads % self.key_heads:

@@ -7,15 +7,15 @@ from pathlib import Path
 import pytest
 import tiny
 import torch
+from hub import from_hub
 from hypothesis import settings
 from lesioncap.app.cli.main import main
-from lesioncap.engine import Captioner, ModelError
+from lesioncap.engine import Captioner
 from lesioncap.engine.bundle.manifest import Bundle
 from lesioncap.engine.bundle.store import locate
 from lesioncap.engine.families.colitis.observed import LEVELS
 from lesioncap.models.checkpoint import load_bundle
 from lesioncap.models.config import BackboneConfig, DecoderConfig, LanguageConfig, SamConfig
-from lesioncap.models.pretrained import fetch
 from lesioncap.training.colitis.phantom import draw_phantom
 from PIL import Image, ImageFilter
 
@@ -140,14 +140,6 @@ def mini_fp16(tmp_path_factory):
     folder = tmp_path_factory.mktemp("fp16") / "modèle fp16"
     assert main(["export", "lux-mini", "--precision", "fp16", "--out", str(folder)]) == 0
     return Bundle.open(folder)
-
-
-def from_hub(config):
-    try:
-        fetch(config, "model.safetensors")
-    except ModelError:
-        pytest.skip(f"needs {config.pretrained} from the Hugging Face hub")
-    return config
 
 
 @pytest.fixture(scope="session")

@@ -41,31 +41,35 @@ class PhaseRun:
         self.mean = {name: p.detach().clone() for name, p in self.parameters.items()} if phase.average else {}
 
     def epoch(self, index: int, steps: int, batches: Iterable[Any], loss_of: Callable[[Any], Tensor]) -> float:
-        """Trains for one epoch and returns its mean loss."""
-        self.steps = steps * self.phase.epochs
+        """Trains for one epoch of `steps` batches, and returns its mean loss."""
+        group, updates = self.phase.accumulate, math.ceil(steps / self.phase.accumulate)
+        self.steps = updates * self.phase.epochs
         self.task.set_mode(self.phase)
         for name, parameter in self.parameters.items():
             parameter.requires_grad_(self.task.rate(name, self.phase, index) > 0)
         total = 0.0
-        for step, batch in enumerate(batches, index * steps):
+        for step, batch in enumerate(batches):
             with autocast(self.task.device):
                 loss = loss_of(batch)
             if not loss.isfinite():
                 raise ModelError("The loss is no longer finite; lower the recipe's learning rates.")
             total += loss.item()
-            self._update(loss, step)
+            update, place = divmod(step, group)
+            size = min(group, steps - update * group)  # an epoch's last group may be smaller
+            (loss / size).backward()
+            if place == size - 1:
+                self._update(index * updates + update)
         if index == self.phase.epochs - 1:
             self.task.model.load_state_dict(self.mean, strict=False)
         return total / steps
 
-    def _update(self, loss: Tensor, step: int) -> None:
+    def _update(self, step: int) -> None:
         warm = min(1.0, (step + 1) / max(self.recipe.warmup * self.steps, 1))
         for group in self.optimizer.param_groups:
             group["lr"] = group["peak"] * warm * (1 + math.cos(math.pi * step / self.steps)) / 2
-        self.optimizer.zero_grad()
-        loss.backward()
         nn.utils.clip_grad_norm_(self.parameters.values(), self.recipe.clip)
         self.optimizer.step()
+        self.optimizer.zero_grad()
         averaged = step + 1 - min(int(self.steps * (1 - self.phase.average)), self.steps - 1)
         if averaged > 0:
             for name, mean in self.mean.items():

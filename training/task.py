@@ -40,6 +40,9 @@ class TrainingTask(ABC):
     def begin(self, name: str, fresh: bool) -> None:
         """Runs before a phase's first epoch, to fit statistics to the data. `fresh` is false after `--start`."""
 
+    def finish(self) -> None:  # noqa: B027
+        """Runs after the last phase, before the model is validated and saved."""
+
     @abstractmethod
     def epoch(self, name: str, phase: Phase, seed: Seed) -> tuple[int, Iterator[Any]]:
         """Returns the number of batches, and the batches. They depend only on `seed`, so a resumed run repeats them."""

@@ -8,7 +8,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from ..engine.errors import InputError
 from ..models.config import DecoderConfig, LanguageConfig
-from ..models.pretrained import fetch
+from ..models.pretrained import Source, load_tokenizer
 
 _MIN_MERGE_COUNT = 5  # so that a word seen once or twice, such as a name, is no token of a bundle
 
@@ -16,7 +16,7 @@ _MIN_MERGE_COUNT = 5  # so that a word seen once or twice, such as a name, is no
 def make_tokenizer(config: DecoderConfig | LanguageConfig, texts: Sequence[str]) -> Tokenizer:
     """Returns a pretrained decoder's tokenizer, fitted to `texts`, or byte-level BPE learnt from them."""
     if config.pretrained:
-        tokenizer = Tokenizer.from_file(str(fetch(config, "tokenizer.json")))
+        tokenizer = load_tokenizer(Source.of(config))
         stop = getattr(config, "stop_token", None)
         if stop is not None and tokenizer.decode([stop]).strip():
             raise InputError(

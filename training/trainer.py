@@ -1,7 +1,7 @@
 """Training any family from a recipe: its phases in turn, resumable after every epoch."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from ..engine.errors import InputError
 from ..engine.files import sha256
 from ..engine.machine import fingerprint
 from ..models.backend import torch_device
-from ..models.checkpoint import Header, full_header, open_checkpoint, read_tensors, save_checkpoint, write_tensors
+from ..models.checkpoint import Header, average_checkpoints, full_header, read_tensors, save_checkpoint, write_tensors
 from .families import TRAINING_FAMILIES
 from .phase import PhaseRun
 from .phrases import recurring_phrases
@@ -39,20 +39,22 @@ def train(
     out: Path,
     device: str = "auto",
     overwrite: bool = False,
-    start: Path | None = None,
+    start: Path | Sequence[Path] | None = None,
 ) -> dict[str, Any]:
     """Writes the checkpoint and returns its provenance. An interrupted run goes on from its last whole epoch.
 
-    `start` is a checkpoint to train further. Each epoch's loss, scores and sample captions go to `<out>.log.jsonl`.
+    `start` is a checkpoint to train further, or several whose weights are averaged.
+    Each epoch's loss, scores and sample captions go to `<out>.log.jsonl`.
     """
     if out.is_dir() or (out.exists() and not overwrite):
         raise InputError(f"{out} exists; choose another --out, or add --overwrite to replace a checkpoint.")
     if data is None and (needed := TRAINING_FAMILIES[recipe.model.family].task().needs_data):
         raise InputError(f"This recipe needs {needed}; name their folder with --data.")
     samples = read_samples(data) if data else []
-    trainer = Trainer(recipe, samples, out, torch_device(device), start)
+    trainer = Trainer(recipe, samples, out, torch_device(device), [start] if isinstance(start, Path) else start or ())
     for name in trainer.task.phases:
         trainer.run_phase(name)
+    trainer.task.finish()
     header = trainer.header(trainer.task.validate())
     save_checkpoint(out, trainer.task.model, trainer.task.frozen, header)
     trainer.state_file.unlink(missing_ok=True)
@@ -61,21 +63,21 @@ def train(
 
 class Trainer:
     def __init__(
-        self, recipe: Recipe, samples: list[Sample], out: Path, device: torch.device, start: Path | None = None
+        self, recipe: Recipe, samples: list[Sample], out: Path, device: torch.device, start: Sequence[Path] = ()
     ) -> None:
         """Its state and its log lie beside `out`."""
         self.recipe = recipe
         self.state_file, self.log_file = (out.with_name(f"{out.name}.{suffix}") for suffix in ("resume", "log.jsonl"))
         training, validation = training_split(samples, recipe.validation, recipe.seed) if samples else ([], [])
         rows = [_labels(sample) for sample in training]
-        self.progress = Progress(fingerprint(repr(recipe), repr(rows), *([sha256(start)] if start else [])))
+        self.progress = Progress(fingerprint(repr(recipe), repr(rows), *map(sha256, start)))
         self.optimizer_state: dict[str, torch.Tensor] = {}
         self.best: dict[str, torch.Tensor] = {}  # the weights of the phase's epoch with the highest CIDEr
 
         torch.manual_seed(recipe.seed)
         task_type = TRAINING_FAMILIES[recipe.model.family].task()
         self.task = task_type(recipe, training, validation, device)
-        earlier = open_checkpoint(start) if start else None
+        earlier = average_checkpoints(start) if start else None
         self.earlier = earlier[2] if earlier else None
         self.task.build(earlier)
         self.task.model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
@@ -152,6 +154,7 @@ class Trainer:
             "seed": self.recipe.seed,
             **({"started_from": self.earlier.provenance} if self.earlier else {}),
         }
+        imported = self.earlier and "imported" in self.earlier.provenance  # its caveat is that it has not been trained
         phrases = None if task.templates else recurring_phrases(task.caption_tokens())
         return Header(
             self.recipe.name,
@@ -160,7 +163,7 @@ class Trainer:
             provenance,
             phrases=phrases,
             template_captions=task.templates,
-            caveat=self.recipe.caveat or (self.earlier.caveat if self.earlier else ""),
+            caveat=self.recipe.caveat or (self.earlier.caveat if self.earlier and not imported else ""),
         )
 
     def _resume(self) -> None:

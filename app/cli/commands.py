@@ -4,7 +4,10 @@ Each takes the parsed arguments and returns an exit code, and imports its heavy 
 """
 
 import json
+import logging
 from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import msgspec
@@ -14,6 +17,7 @@ from ...calibration.dataset import read_samples, select
 from ...calibration.quantization.config import QuantizationConfig
 from ...engine.backends.cuda.engines import ENGINES, Engines
 from ...engine.bundle.manifest import CALIBRATION, SUITABILITY, Bundle
+from ...engine.errors import ModelError
 from ...engine.result import NOTICE
 from ...training.families import TRAINING_FAMILIES
 from ...training.synthetic import synthetic_frame, write_simulated
@@ -29,11 +33,48 @@ def train(args: Namespace) -> int:
     from ...training.recipes.reader import read_recipe
     from ...training.trainer import train
 
-    recipe = read_recipe(args.recipe)
-    recipe = msgspec.structs.replace(recipe, caveat=args.caveat or recipe.caveat)
-    train(recipe, args.data, args.out, args.device, args.overwrite, args.start)
+    with _telling_of_weights():
+        try:
+            recipe = read_recipe(args.recipe, inspect=True)
+        except ModelError:
+            if not args.start:
+                raise
+            recipe = read_recipe(args.recipe)  # the checkpoint may hold all that is needed
+        recipe = msgspec.structs.replace(recipe, caveat=args.caveat or recipe.caveat)
+        train(recipe, args.data, args.out, args.device, args.overwrite, args.start)
     print(f"Wrote {args.out}. Next: lesioncap export {args.out} --out BUNDLE")
     return 0
+
+
+def import_(args: Namespace) -> int:
+    require("train", "import")
+    from ...training.importing import import_parts
+
+    with _telling_of_weights():
+        header, recipe = import_parts(args.parts, args.family, args.out, args.size, args.overwrite)
+    print(f"Wrote {args.out} ({header.model.family}) and {recipe}. {header.caveat}")
+    print(f"Next: lesioncap train {recipe} --data DIR --out CHECKPOINT, or lesioncap export {args.out} --out BUNDLE")
+    return 0
+
+
+@contextmanager
+def _telling_of_weights() -> Iterator[None]:
+    """Prints what the loaders of pretrained weights merge and leave out, each sentence once."""
+    logger, handler, told = logging.getLogger("lesioncap.pretrained"), logging.StreamHandler(), set()
+
+    def is_new(record: logging.LogRecord) -> bool:
+        new = record.msg not in told
+        told.add(record.msg)
+        return new
+
+    handler.addFilter(is_new)
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(logging.NOTSET)
 
 
 def simulate(args: Namespace) -> int:

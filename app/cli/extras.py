@@ -14,7 +14,7 @@ MODULES = {
     "evaluate": _EVALUATE,
     "export": _EXPORT,
     "serve": ("fastapi", "uvicorn", "httptools", "python_multipart", "prometheus_client"),
-    "train": (*_EXPORT, *_EVALUATE),
+    "train": (*_EXPORT, *_EVALUATE, "tomli_w", "transformers"),
 }
 
 

@@ -8,6 +8,7 @@ from argparse import SUPPRESS, ArgumentParser, Namespace
 from collections.abc import Sequence
 from importlib import import_module
 from importlib.metadata import version
+from keyword import iskeyword
 from pathlib import Path
 
 from .. import values
@@ -31,7 +32,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         _choose_model(args)
         module = import_module(f".{args.module}", __package__)
-        run_command = getattr(module, args.command)
+        run_command = getattr(module, f"{args.command}_" if iskeyword(args.command) else args.command)
         return int(run_command(args))
     except BrokenPipeError:  # the reader, such as `head`, has had enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -151,9 +152,17 @@ def _parser() -> ArgumentParser:
     sub = command("train", "commands", "Train from a recipe. Run it again to continue after an interruption.")
     sub.add_argument("recipe", metavar="RECIPE", help="a built-in recipe, such as lux-mini, or a TOML file")
     sub.add_argument("--device", choices=("auto", "cpu", "cuda"), default="auto")
-    sub.add_argument("--start", type=Path, metavar="CHECKPOINT", help="train this checkpoint further")
+    about = "train this checkpoint further; repeat it to start from the mean of several"
+    sub.add_argument("--start", type=Path, action="append", metavar="CHECKPOINT", help=about)
     sub.add_argument("--caveat", metavar="TEXT", help="a sentence on its labels, for every record and report")
     data(sub, required=False)
+    output(sub, "checkpoint")
+
+    sub = command("import", "commands", "Make a checkpoint, and its recipe, of parts that were trained elsewhere.")
+    about = "a folder, a file of weights or a hub name: a ResNet, T5, SegFormer, SAM, BLIP-2, OPT or Llama"
+    sub.add_argument("parts", nargs="+", metavar="PART", help=about)
+    sub.add_argument("--family", choices=("lux", "dual", "plaquecap"), help="default: lux or plaquecap, by the parts")
+    sub.add_argument("--size", type=values.positive, help="the input's side in pixels (default: 512, or 224 for IVUS)")
     output(sub, "checkpoint")
 
     sub = command("simulate", "commands", "Write a data folder of simulated IVUS frames, with masks and captions.")

@@ -110,7 +110,7 @@ class DualBranch(Network):
         self.reader, self.decoder = TextEncoder(config.decoder, config.prompt_tokens), Decoder(config.decoder, False)
         self.refiner = Refiner(config.refiner)
         # Regions of two kinds may cover the same cells, and no region has none, so each key needs a code.
-        codes = torch.randn(config.decoder.width, config.graph.nodes + 1) * MEMORY_GAIN
+        codes = torch.randn(config.decoder.attention_width, config.graph.nodes + 1) * MEMORY_GAIN
         self.node_codes = nn.Parameter(codes) if config.null_region else None
 
     def start_from_pretrained(self, whole: bool = True) -> set[str]:

@@ -6,13 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..config import ColitisConfig
+from ..config import IMAGENET_MEAN, IMAGENET_STD, ColitisConfig
 from ..layers.resnet import Backbone
 from ..stages import Table
 from .heads import GradeHead, PeakPooling, levels_of
-
-IMAGENET_MEAN = (0.485, 0.456, 0.406)
-IMAGENET_STD = (0.229, 0.224, 0.225)
 
 
 class Encoding(NamedTuple):
@@ -25,6 +22,7 @@ class Encoding(NamedTuple):
     finding_logits: Tensor | None  # (batch, findings, 2): cumulative, of levels 1 and 2
     view_logits: Tensor | None  # (batch, views)
     lesion_logits: Tensor | None  # (batch, lesions, cells)
+    features: Tensor | None = None  # (batch, cells, channels), which the heads read
 
 
 class Pixels(nn.Module):
@@ -93,6 +91,7 @@ class Grader(nn.Module):
             self.finding_head(pooled)[:, 0].float().unflatten(1, (-1, 2)) if self.finding_head else None,
             self.view_head(pooled)[:, 0].float() if self.view_head else None,
             self.lesion_head(features).float().transpose(1, 2) if self.lesion_head else None,
+            features,
         )
 
     def visual_tokens(self, features: Tensor) -> Tensor | None:
@@ -149,7 +148,7 @@ class Grader(nn.Module):
             "mass": ("float32", (nodes,)),
             "owner": ("int32", (config.maps * cells,)),
             "zone": ("int32", (nodes,)),
-            "node_keys": (dtype, (config.decoder.width, nodes + config.null_region)),
+            "node_keys": (dtype, (config.decoder.attention_width, nodes + config.null_region)),
         }
 
 

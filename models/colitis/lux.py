@@ -36,6 +36,8 @@ class Lux(Network):
         for norm in (self.visual_norm, self.node_norm):
             nn.init.constant_(norm.weight, MEMORY_GAIN)
         self.level_codes = LevelCodes(len(config.findings), width) if config.findings else None
+        inner = config.decoder.attention_width  # eq. 10 multiplies a query by a node, so they need one width
+        self.node_keys = nn.Linear(width, inner, bias=False) if inner != width else None
         prefixes = torch.full((len(config.labels), config.decoder.max_tokens), -1, dtype=torch.int32)
         for row, label in zip(prefixes, config.labels, strict=True):
             ids = tokenizer.encode(grade_prefix(label), add_special_tokens=False).ids
@@ -56,6 +58,8 @@ class Lux(Network):
             visual = visual + self.level_codes(levels)
         visual, nodes = visual.to(dtype), self.node_norm(nodes).to(dtype)
         keys = nodes if self.config.null_region else nodes[:, :-1]  # a word that meets the descriptor has no region
+        if self.node_keys:
+            keys = self.node_keys(keys)
         absent = torch.cat([mass <= 0, mass[:, :1] < 0], 1)  # the descriptor is always there
         return (
             self.decoder.cross_attention_kv(visual, nodes),

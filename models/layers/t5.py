@@ -23,13 +23,13 @@ MEMORY_GAIN = 0.25  # about the RMS of a T5 encoder's output, which the decoder'
 class EncoderLayer(nn.Module):
     def __init__(self, config: DecoderConfig) -> None:
         super().__init__()
-        width, self.heads = config.width, config.heads
+        width, inner, self.heads, self.gated = config.width, config.attention_width, config.heads, config.gated
         self.self_norm, self.feed_norm = nn.RMSNorm(width, 1e-6), nn.RMSNorm(width, 1e-6)
-        self.qkv, self.self_out = nn.Linear(width, 3 * width, bias=False), nn.Linear(width, width, bias=False)
-        self.feed_in = nn.Linear(width, config.feed_forward, bias=False)
+        self.qkv, self.self_out = nn.Linear(width, 3 * inner, bias=False), nn.Linear(inner, width, bias=False)
+        self.feed_in = nn.Linear(width, config.feed_forward * (2 if config.gated else 1), bias=False)
         self.feed_out = nn.Linear(config.feed_forward, width, bias=False)
         with torch.no_grad():  # T5 keeps attention's 1/sqrt(size) in the queries' weights
-            self.qkv.weight[:width] *= (width // self.heads) ** -0.5
+            self.qkv.weight[:inner] *= (inner // self.heads) ** -0.5
 
     def forward(self, x: Tensor, bias: Tensor, dtype: torch.dtype) -> Tensor:
         return self.feed(self.self_attention(x, bias, dtype)[0], dtype)
@@ -43,22 +43,26 @@ class EncoderLayer(nn.Module):
         return x + self.self_out(join_heads(attend(q, k, v, bias))).float(), (k, v)
 
     def feed(self, x: Tensor, dtype: torch.dtype) -> Tensor:
-        return x + self.feed_out(self.feed_in(self.feed_norm(x).to(dtype)).relu()).float()
+        wide = self.feed_in(self.feed_norm(x).to(dtype))
+        if not self.gated:
+            return x + self.feed_out(wide.relu()).float()
+        gate, linear = wide.chunk(2, 2)
+        return x + self.feed_out(F.gelu(gate, approximate="tanh") * linear).float()
 
 
 class Layer(EncoderLayer):
     def __init__(self, config: DecoderConfig, graph: bool) -> None:
         super().__init__(config)
-        width, self.graph = config.width, graph
+        width, inner, self.graph = config.width, config.attention_width, graph
         self.cross_norm = nn.RMSNorm(width, 1e-6)
-        self.query, self.cross_out = nn.Linear(width, width, bias=False), nn.Linear(width, width, bias=False)
-        self.visual_kv = nn.Linear(width, 2 * width, bias=False)
+        self.query, self.cross_out = nn.Linear(width, inner, bias=False), nn.Linear(inner, width, bias=False)
+        self.visual_kv = nn.Linear(width, 2 * inner, bias=False)
         if graph:
-            self.graph_kv, self.gate = nn.Linear(width, 2 * width, bias=False), nn.Linear(width, 1)
+            self.graph_kv, self.gate = nn.Linear(width, 2 * inner, bias=False), nn.Linear(inner, 1)
             nn.init.xavier_uniform_(self.gate.weight)
             nn.init.zeros_(self.gate.bias)
         with torch.no_grad():
-            self.query.weight *= (width // self.heads) ** -0.5
+            self.query.weight *= (inner // self.heads) ** -0.5
 
     def forward(  # type: ignore[override]
         self,
@@ -134,6 +138,7 @@ class Decoder(_Stack):
         layers: list[nn.Module] = [Layer(config, graph) for _ in range(config.layers)]
         super().__init__(config, layers, _buckets(torch.arange(config.max_tokens), T5_BUCKETS))
         self.embedding = nn.Embedding(config.vocabulary, config.width)
+        self.output = None if config.tied else nn.Linear(config.width, config.vocabulary, bias=False)
 
     def forward(
         self,
@@ -150,8 +155,8 @@ class Decoder(_Stack):
         for index, layer in enumerate(self.layers):
             x, query, cache = layer(x, bias, dtype, memory[index], key_bias, caches[index] if caches else None, slot)
             written += cache
-        x = (self.final_norm(x) * self.config.width**-0.5).to(dtype)
-        return F.linear(x, self.embedding.weight).float(), query, written
+        x = self.final_norm(x) if self.output else self.final_norm(x) * self.config.width**-0.5
+        return F.linear(x.to(dtype), (self.output or self.embedding).weight).float(), query, written
 
     def cross_attention_kv(self, visual: Tensor, nodes: Tensor | None = None) -> list[KeyValue]:
         """Returns each layer's cross-attention keys and values."""
@@ -194,7 +199,7 @@ def alignment(query: Tensor, node_keys: Tensor, node_bias: Tensor) -> Tensor:
 
 def memory_table(config: DecoderConfig, keys: int, dtype: str) -> tuple[Table, Entry]:
     """Returns the dtypes and shapes of a decoder's cross-attention K/V, and of one self-attention cache."""
-    heads, size = config.heads, config.width // config.heads
+    heads, size = config.heads, config.attention_width // config.heads
     shapes = {"k": (heads, size, keys), "v": (heads, keys, size)}
     memory = {f"memory_{kind}{index}": (dtype, shapes[kind]) for index in range(config.layers) for kind in "kv"}
     return memory, (dtype, (heads, "slots", size))

@@ -39,6 +39,10 @@ class PlaqueCap(Network):
 
     def start_from_pretrained(self, whole: bool = True) -> set[str]:
         frozen: set[str] = set()
+        if whole and self.config.segmenter.pretrained:
+            pretrained.load_segformer(self.segmenter, self.config.segmenter)
+        if whole and self.config.qformer.pretrained:
+            pretrained.load_qformer(self.qformer, self.config.qformer)
         if self.config.sam.pretrained:
             pretrained.load_sam(self.sam, self.sam_prompt, self.config.sam)
             frozen |= self.names("sam.", "sam_prompt.")

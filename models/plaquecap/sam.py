@@ -7,8 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..colitis.encoder import IMAGENET_MEAN, IMAGENET_STD
-from ..config import SamConfig
+from ..config import IMAGENET_MEAN, IMAGENET_STD, SamConfig
 from ..layers.attention import Norm, attend, join_heads, split_heads
 
 PATCH = 16
@@ -23,7 +22,8 @@ class Layer(nn.Module):
         width, self.heads, self.window = config.width, config.heads, window
         self.attention_norm, self.feed_norm = Norm(width, 1e-6), Norm(width, 1e-6)
         self.qkv, self.mixed = nn.Linear(width, 3 * width), nn.Linear(width, width)
-        self.feed_in, self.feed_out = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
+        hidden = config.feed_forward or 4 * width
+        self.feed_in, self.feed_out = nn.Linear(width, hidden), nn.Linear(hidden, width)
         self.rows, self.columns = (
             nn.Parameter(0.02 * torch.randn(2 * window - 1, width // self.heads)) for _ in range(2)
         )

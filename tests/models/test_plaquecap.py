@@ -12,8 +12,15 @@ from lesioncap.engine.decoding.search import DecodingParams
 from lesioncap.models import pretrained
 from lesioncap.models.backend import torch_pipeline
 from lesioncap.models.checkpoint import Header
-from lesioncap.models.colitis.encoder import IMAGENET_MEAN, IMAGENET_STD
-from lesioncap.models.config import LanguageConfig, PlaqueConfig, QFormerConfig, SamConfig, SegmenterConfig
+from lesioncap.models.config import (
+    IMAGENET_MEAN,
+    IMAGENET_STD,
+    LanguageConfig,
+    PlaqueConfig,
+    QFormerConfig,
+    SamConfig,
+    SegmenterConfig,
+)
 from lesioncap.models.plaquecap.network import PlaqueCap
 from lesioncap.models.plaquecap.qformer import QFormer
 from lesioncap.models.plaquecap.sam import ImageEncoder, PromptEncoder

@@ -189,8 +189,16 @@ def test_groups_stay_within_a_split(data):
 
 
 def test_recipes_are_checked(recipe, data, tmp_path):
-    names = {read_recipe(path.stem).name for path in BUILT_IN.glob("*.toml")}
-    assert names == {"lux-mini", "lux-base", "lux-paper", "dual-base", "plaquecap-base", "plaquecap-paper"}
+    names = {read_recipe(name).name for name in BUILT_IN}
+    assert names == {
+        "lux-mini",
+        "lux-base",
+        "lux-paper",
+        "dual-base",
+        "dual-paper",
+        "plaquecap-base",
+        "plaquecap-paper",
+    }
     for text, message in {
         "[segment]\nepochs = 3": "no phase of this model",
         "[grade]\nepoch = 3": "unknown field `epoch`",

@@ -20,7 +20,7 @@ from .text.templates import random_template, with_prefix
 
 class DualTask(ColitisTask):
     recipe_type = Recipe[DualConfig]
-    phases = ("grade", "caption", "pseudo", "refiner")
+    phases = ("teacher", "grade", "caption", "pseudo", "refiner")
     objective_type = DualObjective
     objective: DualObjective
 

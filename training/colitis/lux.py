@@ -13,7 +13,7 @@ from .task import ColitisTask
 
 class LuxTask(ColitisTask):
     recipe_type = Recipe[LuxConfig]
-    phases = ("grade", "graph", "caption", "pseudo")
+    phases = ("teacher", "grade", "graph", "caption", "pseudo")
     objective_type = LuxObjective
     objective: LuxObjective
 

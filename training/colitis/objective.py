@@ -23,6 +23,7 @@ from .. import losses
 from ..recipes.fields import LossWeights, Phase
 from .batches import Batch
 from .conditions import Conditions, draw_conditions, write_captions
+from .teacher import Teacher
 from .text.teacher_forcing import END, alignment_priors, teacher_tokens
 from .text.templates import random_findings
 
@@ -45,13 +46,20 @@ class Objective(ABC):
     weights: LossWeights
     grade_weights: Tensor  # (labels,)
     templates: bool  # write the captions, since the data has none
+    teacher: Teacher | None = None
+
+    def teaching(self, batch: Batch) -> Tensor:
+        """Returns the loss of the `teacher` phase."""
+        return self._visual(batch, 1.0, self.teacher)[0]
 
     def grading(self, batch: Batch) -> Tensor:
         """Returns the loss of the `grade` phase."""
-        if not self.weights.consistency:
-            return self._visual(batch, 1.0)[0]
-        copies = math.ceil(len(batch.samples) / 4)
-        loss, encoding = self._visual(batch.with_compressed_copies(copies), 1.0)
+        copies = math.ceil(len(batch.samples) / 4) if self.weights.consistency else 0
+        loss, encoding = self._visual(batch.with_compressed_copies(copies) if copies else batch, 1.0)
+        if self.teacher:
+            loss = loss + self.teacher.distillation_loss(encoding, batch.image, batch.field)
+        if not copies:
+            return loss
         answers = [encoding.grade_logits.softmax(1)]
         if encoding.finding_logits is not None:
             answers.append(encoding.finding_logits.sigmoid())
@@ -83,10 +91,10 @@ class Objective(ABC):
             return write_captions(self.model.config, conditions, zone, mass, rng)
         return [sample.caption if sample.usable else None for sample in batch.samples]
 
-    def _visual(self, batch: Batch, heads_weight: float) -> tuple[Tensor, Encoding]:
-        """Returns the sum of the heads' and the maps' losses, and the encoder's output."""
+    def _visual(self, batch: Batch, heads_weight: float, network: Teacher | None = None) -> tuple[Tensor, Encoding]:
+        """Returns the sum of the heads' and the maps' losses, and the output of `network` or else the encoder."""
         known = torch.where(batch.target.sum(1) > 0, batch.target.argmax(1), -1)
-        encoding: Encoding = self.model.encoder(batch.image, batch.field, known)
+        encoding: Encoding = (network or self.model.encoder)(batch.image, batch.field, known)
         heads = losses.grade_loss(encoding.grade_logits, batch.target, self.grade_weights)
         maps = losses.localisation_loss(encoding.heat, batch.mask)
         if encoding.finding_logits is not None:

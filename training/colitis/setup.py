@@ -25,7 +25,7 @@ from ..recipes.fields import Recipe
 from .batches import Epoch
 
 _STATISTICS_FRAMES = 160  # enough for a mean and a spread
-_LESION_PRIOR = -2.5  # the logit of a cell's chance of being a lesion
+LESION_PRIOR = -2.5  # the logit of a cell's chance of being a lesion
 
 
 def configure(recipe: Recipe, samples: Sequence[Sample], earlier: Config | None) -> Any:
@@ -99,7 +99,28 @@ def fit_statistics(model: Lux | DualBranch, samples: Sequence[Sample], batch_nor
         if isinstance(layer, nn.Linear) and name.partition(".")[0].endswith("head"):
             layer.weight.zero_()
     if encoder.lesion_head:
-        encoder.lesion_head.bias.fill_(_LESION_PRIOR)
+        encoder.lesion_head.bias.fill_(LESION_PRIOR)
+
+
+@torch.no_grad()
+def match_prevalence(model: Lux | DualBranch, samples: Sequence[Sample]) -> None:
+    """Shifts each logit of the findings that have no place, until each level is as common as the readers found it.
+
+    A head that learnt from augmented frames leans one way on plain ones, and kappa suffers where a level is rare.
+    """
+    encoder, read = model.eval().encoder, [sample for sample in samples if sample.readings]
+    if not encoder.finding_head:
+        return
+    with autocast(model.device):
+        pairs = [
+            (encoder(b.image, b.field).finding_logits, b.findings)
+            for b in Epoch(read, model.config).batches(8, model.device)
+        ]
+    logits, shares = (torch.cat(column).flatten(1).T for column in zip(*pairs, strict=True))
+    for index, (found, share) in enumerate(zip(logits, shares, strict=True)):
+        known = share >= 0
+        if model.config.findings[index // 2] not in LESIONS and 0 < share[known].mean() < 1:
+            encoder.finding_head.bias[index] -= found[known].quantile(1 - share[known].mean())
 
 
 def _subsample(samples: Sequence[Sample]) -> Sequence[Sample]:

@@ -13,7 +13,7 @@ from ...calibration.dataset import Sample
 from ...engine.bundle.manifest import RegionKind
 from ...engine.errors import InputError
 from ...models.backend import torch_pipeline
-from ...models.checkpoint import Header
+from ...models.checkpoint import TEACHER, Header
 from ...models.colitis.dual import DualBranch
 from ...models.colitis.lux import Lux
 from ...models.config import ColitisConfig
@@ -25,7 +25,8 @@ from ..tokenizer import check_captions, make_tokenizer
 from .batches import Epoch, draw_samples
 from .objective import Objective, grade_weights
 from .pseudo_captions import pseudo_captions, with_captions
-from .setup import at_size, configure, fit_statistics
+from .setup import at_size, configure, fit_statistics, match_prevalence
+from .teacher import Teacher
 from .text.teacher_forcing import caption_tokens, prefix_tokens
 from .text.templates import tokenizer_texts
 from .validation import caption_scores, head_scores
@@ -39,6 +40,7 @@ class ColitisTask(TrainingTask):
     objective_type: ClassVar[type[Objective]]
     model: Lux | DualBranch
     epoch_config: ColitisConfig  # the model's, at the latest epoch's input size
+    teacher: Teacher | None = None
 
     def build(self, earlier: tuple[Network, set[str], Header] | None) -> None:
         recipe, usable = self.recipe, [sample for sample in self.samples if sample.usable]
@@ -48,7 +50,7 @@ class ColitisTask(TrainingTask):
         if recipe.pseudo.epochs and not captions:
             raise InputError("The pseudo-caption round needs some frames with a `caption`; set its epochs to 0.")
         config = configure(recipe, self.samples, earlier[0].config if earlier else None)
-        for size in recipe.grade.sizes:
+        for size in (*recipe.teacher.sizes, *recipe.grade.sizes):
             at_size(config, size)  # raises for a wrong one, before the slow part
         if earlier and earlier[0].config == config:
             self.model, self.frozen = earlier[:2]  # type: ignore[assignment]
@@ -60,7 +62,10 @@ class ColitisTask(TrainingTask):
                 self._start_from_other_family(earlier[0])
         self._check_captions()
         on_device = torch.tensor(weights, device=self.device)
-        self.objective = self.objective_type(self.model, recipe.loss, on_device, self.templates)
+        if recipe.teacher.epochs:  # as a part of the model, it is optimised and resumed with it
+            self.teacher = Teacher(recipe.teacher, config)
+            self.model.add_module(TEACHER, self.teacher)
+        self.objective = self.objective_type(self.model, recipe.loss, on_device, self.templates, self.teacher)
 
     def _start_from_other_family(self, other: Network) -> None:
         """Starts the grading network from the other colitis family's. LUX's is the same, with CBAM and the fusion."""
@@ -73,23 +78,35 @@ class ColitisTask(TrainingTask):
         raise InputError("The checkpoint to start from is not the model that the recipe's [model] describes.")
 
     def begin(self, name: str, fresh: bool) -> None:
-        if fresh and name == next(phase for phase in self.phases if getattr(self.recipe, phase).epochs):
+        if fresh and name == next((x for x in self.phases if x != "teacher" and getattr(self.recipe, x).epochs), None):
             usable = [sample for sample in self.samples if sample.usable]
             fit_statistics(self.model, usable, getattr(self.recipe, name).batch_statistics)
+
+    def finish(self) -> None:
+        if self.teacher:
+            delattr(self.model, TEACHER)
+        if self.recipe.match_prevalence:
+            match_prevalence(self.model, [sample for sample in self.samples if sample.usable])
 
     def epoch(self, name: str, phase: Phase, seed: Seed) -> tuple[int, Iterator[Any]]:
         samples = self._samples(name, phase, np.random.default_rng([*seed, 2]))
         self.epoch_config = self.model.config
-        if name == "grade" and seed[-1] < len(phase.sizes):
+        if name in ("teacher", "grade") and seed[-1] < len(phase.sizes):
             self.epoch_config = at_size(self.model.config, phase.sizes[seed[-1]])
         batches = Epoch(samples, self.epoch_config, self.recipe.augmentation, seed).batches(phase.batch, self.device)
         return math.ceil(len(samples) / phase.batch), batches
 
     def loss(self, name: str, phase: Phase) -> Callable[[Any], Tensor]:
+        if name == "teacher":
+            return self.objective.teaching
         return self.objective.grading if name == "grade" else partial(self.objective.captioning, phase=phase)
 
     def rate(self, parameter: str, phase: Phase, epoch: int) -> float:
         branch, _, name = parameter.partition(".")
+        if self.teacher and branch == TEACHER:
+            return self.teacher.rate(name, phase)
+        if phase is self.recipe.teacher:
+            return 0
         if name.startswith(_EARLY) and epoch < phase.frozen_epochs:
             return 0
         if branch == "features" and not name.startswith(("backbone.stem", "backbone.stages")):
@@ -108,11 +125,15 @@ class ColitisTask(TrainingTask):
         for name, module in self.model.named_modules():
             if name.endswith(".backbone") and (not learns or f"{name}.stem.normalization.running_mean" in self.frozen):
                 module.eval()  # small batches would spoil the batch norms' statistics
+        if self.teacher:
+            self.teacher.train(phase is self.recipe.teacher)
 
     def validate(self, name: str | None = None) -> dict[str, float | None]:
         scores: dict[str, float | None] = {}
         if name is None or getattr(self.recipe, name).head_rate:
-            scores |= head_scores(self.model, self.validation, self.epoch_config if name else self.model.config)
+            self.model.eval()
+            network = self.teacher if self.teacher and name == "teacher" else self.model.encoder
+            scores |= head_scores(network, self.validation, self.epoch_config if name else self.model.config)
         if name in (None, "caption", "pseudo") and (self.recipe.caption.epochs or self.recipe.pseudo.epochs):
             scores["cider"], self.sample_captions = caption_scores(self.model, self.validation, self.templates)
         return scores
@@ -149,7 +170,7 @@ class ColitisTask(TrainingTask):
                 pipeline = torch_pipeline(self.model.eval(), Header(self.recipe.name, self.model.config))
                 self.pseudo_captions = pseudo_captions(pipeline, samples, self.recipe.pseudo)
             samples = with_captions(samples, self.pseudo_captions)
-        if name in ("grade", "graph"):
+        if name in ("teacher", "grade", "graph"):
             samples = [s for s in samples if s.mes or s.mask or s.readings or s.view in self.model.config.views]
         elif not (self.templates or phase.head_rate):  # a frame with no text has nothing left to teach
             return [*draw_samples([sample for sample in samples if sample.caption], phase.frames, rng)]

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
+from torch import nn
 
 from ...calibration.dataset import Sample
 from ...calibration.evaluation.metrics import kappa
@@ -28,17 +29,17 @@ _SAMPLE_CAPTIONS = 4
 
 
 @torch.no_grad()
-def head_scores(model: Lux | DualBranch, samples: Sequence[Sample], config: ColitisConfig) -> dict[str, float | None]:
+def head_scores(encoder: nn.Module, samples: Sequence[Sample], config: ColitisConfig) -> dict[str, float | None]:
     """Returns the kappa of the grade and of each finding, and the view head's accuracy at telling usable frames.
 
     `config` is the model's, at the input size that it is being trained at.
     """
-    model.eval()
     if not samples:
         return {"kappa": None}
-    with autocast(model.device):
-        batches = Epoch(samples, config).batches(4, model.device)
-        outputs = [model.encoder(batch.image, batch.field)._replace(visual=None) for batch in batches]
+    device = next(encoder.parameters()).device
+    with autocast(device):
+        batches = Epoch(samples, config).batches(4, device)
+        outputs = [encoder(batch.image, batch.field)._replace(visual=None, features=None) for batch in batches]
     grades = torch.cat([output.grade_logits for output in outputs]).argmax(1).tolist()
     targets = [sample.target(config.labels) * (sample.usable and sample.by_expert) for sample in samples]
     graded = [(target.argmax(), grade) for target, grade in zip(targets, grades, strict=True) if target.max() == 1]

@@ -13,8 +13,11 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from ...calibration.dataset import Sample
+from ...calibration.evaluation.text_metrics import cider
 from ...engine.bundle.manifest import RegionKind
+from ...engine.decoding.search import DecodingParams
 from ...engine.errors import InputError
+from ...models.backend import torch_pipeline
 from ...models.checkpoint import Header
 from ...models.config import PlaqueConfig
 from ...models.network import Network
@@ -75,9 +78,13 @@ class PlaqueTask(TrainingTask):
     @torch.no_grad()
     def begin(self, name: str, fresh: bool) -> None:
         model = self.model
-        if name != "segment" and not model.standardise.centre.any():
+        if name != "segment" and not model.mixer.dense.centre.any():
             frames = self._with_sam_tokens(self._samples(name, getattr(self.recipe, name), ())[:_STATISTICS_FRAMES])
-            model.standardise.fit(torch.stack([frame.tokens for frame in frames if frame.tokens is not None]))
+            qformer = model.config.qformer
+            if not (
+                qformer.pretrained and qformer.encoder_width == model.config.sam.channels
+            ):  # it learnt on SAM's own
+                model.standardise.fit(torch.stack([frame.tokens for frame in frames if frame.tokens is not None]))
             _, boxes, masks, _ = self._plaques(frames)
             _, dense = model.prompt_tokens(boxes, masks)
             model.mixer.dense.fit(dense)
@@ -117,7 +124,19 @@ class PlaqueTask(TrainingTask):
         for batch in load_batches(examples, range(len(samples)), 8, self.device):
             wall = self._segmentation(batch)[1] > 0.5
             scores.append(losses.dice(wall.float(), self._stack(batch, "target")[:, 2] / 255))
-        return {"dice": round(torch.cat(scores).mean().item(), 4)}
+        found = {"dice": round(torch.cat(scores).mean().item(), 4)}
+        return found | ({"cider": self._cider()} if name == "caption" and self.recipe.caption.patience else {})
+
+    def _cider(self) -> float | None:
+        """Returns the CIDEr of some validation frames' captions, each written from the frame's labelled mask."""
+        pipeline, pairs = torch_pipeline(self.model, Header("validation", self.model.config)), []
+        for sample in [sample for sample in self.validation if sample.caption][:_VALIDATION_FRAMES]:
+            model_input = pipeline.prepare(sample.frame(()), mask=sample.mask)
+            (output,) = pipeline.infer([model_input], DecodingParams(self.model.decoding.max_tokens), False)
+            regions = pipeline.describe(model_input, output)["regions"]
+            pairs += [(region.caption, [text]) for region, text in zip(regions, sample.plaque_captions, strict=False)]
+        self.sample_captions = [caption for caption, _ in pairs[:4]]
+        return round(float(cider(*zip(*pairs, strict=True)).mean()), 4) if pairs else None
 
     def region_kind(self) -> RegionKind:
         return "plaque"
@@ -150,7 +169,8 @@ class PlaqueTask(TrainingTask):
         padded = pad_sequence(tokens, True, losses.IGNORED)[:, : self.model.decoding.max_tokens + 1]
         logits = self.model.decoder.teacher_forced(soft, padded[:, :-1].clamp(min=0))
         caption = losses.caption_loss(logits, padded[:, 1:], phase.label_smoothing)
-        return segmentation + weights.caption * caption + weights.alignment * self._embedding_loss(soft, texts)
+        loss = segmentation + weights.caption * caption
+        return loss + weights.alignment * self._embedding_loss(soft, texts) if weights.alignment else loss
 
     def _embedding_loss(self, soft: Tensor, texts: Sequence[str]) -> Tensor:
         """Draws each query to the embedding of the caption's word at its place.

@@ -12,6 +12,7 @@ C = TypeVar("C", bound=Config)
 class Phase(Settings, frozen=True):
     epochs: Count = 0
     batch: Size = 16
+    accumulate: Size = 1  # batches whose gradients are averaged for one step
     backbone_rate: float = 0.0  # 0 freezes the backbone and the grade head
     attention_rate: float = 0.0  # CBAM and the batch norms' gains
     head_rate: float = 0.0  # of the grade, the findings, the view and the lesion maps
@@ -39,6 +40,15 @@ class PseudoRound(Phase, frozen=True):
     min_cider: float = 0.5  # against the given captions of the same grade
 
 
+class TeacherPhase(Phase, frozen=True):
+    """A vision transformer learns the labels, and `grade` then also learns from it."""
+
+    pretrained: str = "facebook/dinov2-small"
+    revision: str | None = None
+    size: Size = 224
+    projection_rate: float = 2e-3  # in `grade`, of the map from the student's features to the teacher's
+
+
 class LossWeights(Settings, frozen=True):
     alignment: float = 0.1  # beta
     localisation: float = 0.2  # gamma
@@ -62,12 +72,16 @@ class Recipe(Settings, Generic[C], frozen=True, kw_only=True):
     validation: Share = 0.15  # of the training groups, where the data has no `validation` split
     phantoms: Share = 0.0  # synthetic frames added to each epoch, as a share of the real ones
     match_histogram: bool = False  # appendix A: to the training frames of MES 1 and 2
+    match_prevalence: bool = (
+        False  # at the end, shift the two diffuse findings' logits until they fit the data's shares
+    )
     weight_decay: float = 0.01
     warmup: Share = 0.05
     clip: Positive = 1.0
     model: C
     augmentation: Augmentation = Augmentation()
     loss: LossWeights = LossWeights()
+    teacher: TeacherPhase = TeacherPhase()
     grade: Phase = Phase()
     graph: Phase = Phase()
     caption: Phase = Phase()

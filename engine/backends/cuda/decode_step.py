@@ -39,7 +39,8 @@ def decode_kernels(manifest: Manifest, decoder: str, int8: bool = False) -> Deco
     """The kernels for one of an fp16 bundle's decoders, or None if they do not serve its architecture or size."""
     config, decoding, inputs = _config(manifest, decoder), manifest.decoding, manifest.stages[f"{decoder}step"].inputs
     llama, t5 = config.get("style") == "llama", "memory_k0" in inputs
-    if not (llama or t5):
+    later_t5 = t5 and (config.get("gated") or config.get("head_size") or not config.get("tied", True))
+    if not (llama or t5) or later_t5:
         return None
 
     def last_axis(name: str) -> int:

@@ -42,6 +42,7 @@ class VideoPixels:
 def _display_axes(frame: av.VideoFrame) -> list[list[int]]:
     """Returns where the display matrix sends a step to the right and a step down. It may turn, and mirror too."""
     # `frame.side_data` would make a reference cycle, which keeps the frame until the garbage collector runs.
-    if (matrix := SideDataContainer(frame).get(Type.DISPLAYMATRIX)) is None:
+    side_data = SideDataContainer(frame)  # type: ignore[call-arg]
+    if (matrix := side_data.get(Type.DISPLAYMATRIX)) is None:
         return [[1, 0], [0, 1]]
     return np.frombuffer(bytes(matrix), np.int32).reshape(3, 3)[:2, :2].tolist()

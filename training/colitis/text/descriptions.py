@@ -12,7 +12,7 @@ from ....engine.families.colitis.observed import LEVELS
 from ....engine.families.colitis.pipeline import POSITIONS, grade_prefix
 from ....engine.families.colitis.prompt import parse_grade
 
-_COMMONEST = 0.7
+_COMMONEST = 0.88
 _SEVERITY = ("no active", "mild", "moderate", "severe")
 _OPENINGS = ("{} colitis.", "{} disease.", "{} inflammation.")
 _PATTERN = (
