@@ -145,7 +145,7 @@ class Journal:
                     count, last = count + 1, (place.input, place.frame)
             if not state.files:
                 return True
-            sizes = {name: (self.folder / name).stat().st_size for name in state.files}
+            sizes = {name: (self.folder / name).stat().st_size for name in (*state.files, *state.sizes)}
             summary = json.loads(self.path("summary.json", number).read_bytes())
             summarised = sum(sum(series["frames"].values()) for series in summary["series"])
             return count == summarised and state.sizes.items() <= sizes.items()
@@ -159,8 +159,9 @@ class Journal:
         return self._number, False
 
     def _save(self, files: list[str]) -> None:
-        results = (self.path(name) for name in _NAMES if files and self.path(name).is_file())
-        state = _State(self._key, files, {path.name: path.stat().st_size for path in results})
+        results = [*map(self.path, _NAMES), *self.path("dicom").glob("*")] if files else []
+        sizes = {path.relative_to(self.folder).as_posix(): path.stat().st_size for path in results if path.is_file()}
+        state = _State(self._key, files, sizes)
         with atomic(self._state / f"{self._number}.json") as path:
             path.write_text(json.dumps(msgspec.to_builtins(state)))
 

@@ -32,11 +32,13 @@ def cached_bundle(name: str, precision: str) -> Path:
 
 
 def check_name(model: object) -> None:
-    """Raises `ModelError` for a name that a user gave, if it is both a reference model's and a bundle's folder."""
-    if model in (DEFAULT_MODEL, *EXPORTED_MODELS) and Path(str(model), MANIFEST).is_file():
+    """Raises `ModelError` for a name that a user gave, if it is both a reference model's and a bundle's or a file's."""
+    if model not in (DEFAULT_MODEL, *EXPORTED_MODELS):
+        return
+    if (path := Path(str(model))).is_file() or (path / MANIFEST).is_file():
         raise ModelError(
-            f"{model} names both a reference model and the bundle in ./{model}; "
-            f"write ./{model} for the bundle, or rename that folder for the reference model."
+            f"{model} names both a reference model and your own ./{model}; "
+            f"write ./{model} for yours, or rename yours for the reference model."
         )
 
 

@@ -113,10 +113,10 @@ class Pipeline(ABC, Generic[InputT]):
         """One frame's tensors, in one read."""
         return {name: values[0] for name, values in zip(names, self.frames.read_many(names, row), strict=True)}
 
-    def out_of_distribution(self, task: Task, descriptor: np.ndarray) -> bool:
-        """Whether the suitability check refuses a frame with this descriptor."""
+    def out_of_distribution(self, task: Task, descriptor: np.ndarray, factor: float = 1.0) -> bool:
+        """Whether the suitability check refuses a frame with this descriptor, at `factor` times its limit."""
         check = self.suitability
-        return bool(check and task.check_suitability and check.distance(descriptor) > check.max_distance)
+        return bool(check and task.check_suitability and check.distance(descriptor) > factor * check.max_distance)
 
     def pieces(self, tokens: Sequence[int], regions: Sequence[int | None]) -> list[Token]:
         """Each token's text, with its region."""

@@ -160,6 +160,7 @@ def test_a_file_replaced_during_the_run_gets_no_report(when, caption, mini, fram
         ("results.jsonl", lambda data: data[:-9]),
         ("results.jsonl", lambda data: bytes(99) + data[99:]),
         ("report.html", lambda data: data[:99]),
+        ("dicom/2.sr.dcm", lambda data: data[:99]),
         ("summary.json", lambda data: b""),
         (".lesioncap/1.json", lambda data: b""),
         (".lesioncap/1.json", lambda data: b"[1]"),
@@ -167,7 +168,7 @@ def test_a_file_replaced_during_the_run_gets_no_report(when, caption, mini, fram
 )
 def test_a_run_that_is_no_longer_whole_is_computed_again(name, spoil, caption, frames):
     put("s/1.jpg", jpeg(frames[1]))
-    put("s/2.jpg", jpeg(frames[0]))
+    write_dicom(Path("s/2"), frames[:1], **dict.fromkeys(IDENTITY))
     caption("s", "--out", "out")
     put(f"out/{name}", spoil(Path("out", name).read_bytes()))
     code, records, err = caption("s", "--out", "out")
@@ -181,5 +182,5 @@ def test_a_name_that_is_also_a_bundles_folder_is_refused_with_both(caption, mini
     shutil.copytree(mini_bundle.folder, "lux-base")
     Path("lux-mini").symlink_to("lux-base")
     code, records, err = caption("a.jpg", "--model", "lux-base")
-    assert (code, records) == (1, []) and "both a reference model and the bundle in ./lux-base" in err
+    assert (code, records) == (1, []) and "both a reference model and your own ./lux-base" in err
     assert main(["info", "./lux-base"]) == main(["info"]) == 0 and main(["info", "lux-mini"]) == 1

@@ -35,6 +35,7 @@ UNUSABLE_VIEWS = {
     "instrument": "An instrument is in view.",
     "polyp": "The frame shows a polyp, which is not colitis; this model cannot describe it.",
 }
+_FAR = 1.4  # times the suitability check's limit; other organs and instruments lie within it
 _OUT_OF_DISTRIBUTION = "The frame is unlike the colonoscopy frames that this model was calibrated on."
 
 
@@ -62,14 +63,14 @@ class ColitisPipeline(Pipeline[ColitisInput]):
     def refuse_encoded(self, task: Task, outputs: dict[str, Any]) -> str | None:
         """Why a frame is unsuitable, where the encoder's outputs show it.
 
-        The view's classes mean nothing far out of distribution, so that check comes first.
+        The view's reason is the more useful, but its classes mean nothing far out of distribution.
         """
-        if self.out_of_distribution(task, outputs["descriptor"]):
-            return _OUT_OF_DISTRIBUTION
-        if not (task.check_suitability and "view_logits" in outputs):
-            return None
-        shares = dict(zip(self.manifest.model["views"], np.exp(log_softmax(outputs["view_logits"])), strict=True))
-        return None if shares.pop(USABLE) >= 0.5 else UNUSABLE_VIEWS[max(shares, key=shares.__getitem__)]
+        descriptor = outputs["descriptor"]
+        if task.check_suitability and "view_logits" in outputs and not self.out_of_distribution(task, descriptor, _FAR):
+            shares = dict(zip(self.manifest.model["views"], np.exp(log_softmax(outputs["view_logits"])), strict=True))
+            if shares.pop(USABLE) < 0.5:
+                return UNUSABLE_VIEWS[max(shares, key=shares.__getitem__)]
+        return _OUT_OF_DISTRIBUTION if self.out_of_distribution(task, descriptor) else None
 
     def evidence(self, row: range) -> tuple[np.ndarray, np.ndarray]:
         """The grades' probabilities and then the findings'; the Grad-CAM map and then the lesion maps."""
