@@ -1,4 +1,5 @@
 import ast
+import re
 import subprocess
 import sys
 from collections import Counter
@@ -9,6 +10,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
+TRANSFORMERS = re.compile(r"^ *(from|import) transformers\b", re.MULTILINE)
 MAY_IMPORT = {
     "app": {"benchmarks", "export", "calibration", "training", "models", "engine", "kernels"},
     "benchmarks": {"export", "calibration", "training", "models", "engine", "kernels"},
@@ -38,8 +40,14 @@ def imports(folder):
 def test_imports_point_downwards(folder):
     inside, outside = imports(folder)
     assert inside <= MAY_IMPORT[folder]
-    assert "lesioncap" not in outside and ("transformers" not in outside or folder == "benchmarks")
+    assert "lesioncap" not in outside
     assert "torch" not in outside or folder not in ("engine", "calibration", "kernels")
+
+
+def test_no_network_that_ships_comes_from_transformers():
+    files = (path for folder in MAY_IMPORT.keys() - {"benchmarks"} for path in (ROOT / folder).rglob("*.py"))
+    users = {path.relative_to(ROOT).as_posix() for path in files if TRANSFORMERS.search(path.read_text("utf-8"))}
+    assert users == {"models/pretrained/tokenizer.py", "training/colitis/teacher.py"}
 
 
 def import_graph(root, folders):

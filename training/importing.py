@@ -16,7 +16,7 @@ from ..models.families import build_network, config_type
 from ..models.pretrained import Source
 from ..models.pretrained.parts import PARTS, place_of, with_pretrained_fields
 from .recipes.reader import BUILT_IN
-from .tokenizer import make_tokenizer
+from .text.tokenizer import make_tokenizer
 
 _UNTRAINED = {
     "lux": "its heads, CBAM and graph",

@@ -18,9 +18,9 @@ from ..models.backend import torch_device
 from ..models.checkpoint import Header, average_checkpoints, full_header, read_tensors, save_checkpoint, write_tensors
 from .families import TRAINING_FAMILIES
 from .phase import PhaseRun
-from .phrases import recurring_phrases
 from .recipes.fields import Phase, Recipe
 from .split import training_split
+from .text.phrases import recurring_phrases
 
 
 class Progress(msgspec.Struct):

@@ -69,7 +69,7 @@ def load_torch(model: str) -> tuple["Network", "Header", list[Path]]:
 def export(model: str, target: Path, fp16: bool = False, compact: bool = False, overwrite: bool = False) -> Bundle:
     """Exports a name, a checkpoint or a float bundle to `target`, and returns the new bundle."""
     from ...export.bundle import export_bundle
-    from ...training.phrases import template_phrases
+    from ...training.text.phrases import template_phrases
 
     network, header, carried = load_torch(model)
     if header.phrases is None and header.template_captions:

@@ -20,7 +20,7 @@ from ...models.families import build_network
 from ...models.network import Network
 from ...models.stages import pairs
 from ...training.families import TRAINING_FAMILIES
-from ...training.tokenizer import make_tokenizer
+from ...training.text.tokenizer import make_tokenizer
 
 # With the grade before it, about as many tokens as a reference model's caption has.
 _CAPTION = " moderate disease. The main evidence lies in the upper left of the field, with weaker regions besides."

@@ -24,7 +24,7 @@ from lesioncap.export.bundle import export_bundle
 from lesioncap.models.checkpoint import Header
 from lesioncap.models.colitis.lux import Lux
 from lesioncap.training.recipes.reader import read_recipe
-from lesioncap.training.tokenizer import make_tokenizer
+from lesioncap.training.text.tokenizer import make_tokenizer
 
 QEMU = shutil.which("qemu-x86_64-static") or shutil.which("qemu-x86_64")
 

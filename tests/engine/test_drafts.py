@@ -10,7 +10,7 @@ from lesioncap.engine.families.colitis.observed import LEVELS
 from lesioncap.models.config import DualConfig
 from lesioncap.training.colitis.text.grammar_errors import inject_grammar_errors
 from lesioncap.training.colitis.text.templates import random_template
-from lesioncap.training.phrases import recurring_phrases
+from lesioncap.training.text.phrases import recurring_phrases
 
 
 @pytest.fixture(scope="module")

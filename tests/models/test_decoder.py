@@ -18,7 +18,7 @@ from lesioncap.models.colitis.lux import Lux
 from lesioncap.models.config import BackboneConfig, DecoderConfig, GraphConfig, LuxConfig
 from lesioncap.models.layers.t5 import Decoder
 from lesioncap.models.network import FP16_RESIDUAL_SCALE
-from lesioncap.training.tokenizer import make_tokenizer
+from lesioncap.training.text.tokenizer import make_tokenizer
 
 PROMPTS = [
     "translate English to German: The lining of the colon is red and swollen, and it bleeds when the scope touches it.",

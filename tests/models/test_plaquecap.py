@@ -25,7 +25,7 @@ from lesioncap.models.plaquecap.network import PlaqueCap
 from lesioncap.models.plaquecap.qformer import QFormer
 from lesioncap.models.plaquecap.sam import ImageEncoder, PromptEncoder
 from lesioncap.training.ivus.simulator import simulate
-from lesioncap.training.tokenizer import make_tokenizer
+from lesioncap.training.text.tokenizer import make_tokenizer
 
 SMALL = PlaqueConfig(
     32,

@@ -12,7 +12,7 @@ from lesioncap.models.backend import TorchBackend
 from lesioncap.models.checkpoint import Header
 from lesioncap.models.families import build_network
 from lesioncap.training.synthetic import synthetic_frame
-from lesioncap.training.tokenizer import make_tokenizer
+from lesioncap.training.text.tokenizer import make_tokenizer
 
 _COLITIS = {
     "labels": ("0-1", "2", "3"),

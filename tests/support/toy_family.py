@@ -24,7 +24,7 @@ from lesioncap.models.stages import Stage, decoder_stages, flatten, pairs
 from lesioncap.training.families import TrainingFamily
 from lesioncap.training.recipes.fields import Phase, Recipe
 from lesioncap.training.task import TrainingTask
-from lesioncap.training.tokenizer import make_tokenizer
+from lesioncap.training.text.tokenizer import make_tokenizer
 from torch import nn
 
 CAPTIONS, SIDE = ("A dark frame.", "A bright frame."), 8

@@ -70,7 +70,7 @@ def test_every_wording_is_read_back_as_it_was_meant(seed, findings, placed):
 
 def test_captions_vary_and_have_about_25_words():
     rng, levels = np.random.default_rng(0), dict.fromkeys(LEVELS, 1)
-    texts = [describe("2", levels, dict.fromkeys(LESIONS, 0), rng) for _ in range(200)]
+    texts = [describe("2", levels, dict.fromkeys(LESIONS, 0), rng) for _ in range(1000)]
     assert len(set(texts)) > 50 and 22 < np.mean([len(text.split()) for text in texts]) < 30
 
 

@@ -20,7 +20,7 @@ from lesioncap.models.checkpoint import load_checkpoint, read_tensors, write_ten
 from lesioncap.models.config import DecoderConfig
 from lesioncap.training.ivus.task import PlaqueTask
 from lesioncap.training.recipes.reader import BUILT_IN
-from lesioncap.training.tokenizer import make_tokenizer
+from lesioncap.training.text.tokenizer import make_tokenizer
 from transformers import SegformerForImageClassification
 
 pytestmark = pytest.mark.filterwarnings("ignore")

@@ -10,7 +10,7 @@ from lesioncap.engine.bundle.preprocessing import Preprocessing
 from lesioncap.models.checkpoint import Header, open_checkpoint, read_tensors, save_checkpoint
 from lesioncap.models.colitis.lux import Lux
 from lesioncap.models.config import BackboneConfig, LuxConfig
-from lesioncap.training.tokenizer import check_captions, make_tokenizer
+from lesioncap.training.text.tokenizer import check_captions, make_tokenizer
 from msgspec.structs import replace
 
 SIGNS = "Ulcers ≥ 5 mm; erosions < 3 mm; ±2 µm, 10³ in 4 cm², ~½ {über}"

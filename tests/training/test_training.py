@@ -24,7 +24,7 @@ from lesioncap.training.phase import PhaseRun
 from lesioncap.training.recipes.fields import PseudoRound
 from lesioncap.training.recipes.reader import BUILT_IN, read_recipe
 from lesioncap.training.split import training_split
-from lesioncap.training.tokenizer import make_tokenizer
+from lesioncap.training.text.tokenizer import make_tokenizer
 from msgspec.structs import replace
 
 

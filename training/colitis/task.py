@@ -21,7 +21,7 @@ from ...models.families import build_network
 from ...models.network import Network
 from ..recipes.fields import Phase
 from ..task import Seed, TrainingTask
-from ..tokenizer import check_captions, make_tokenizer
+from ..text.tokenizer import check_captions, make_tokenizer
 from .batches import Epoch, draw_samples
 from .objective import Objective, grade_weights
 from .pseudo_captions import pseudo_captions, with_captions

@@ -27,7 +27,7 @@ from .. import losses
 from ..phase import autocast
 from ..recipes.fields import Phase, Recipe
 from ..task import Seed, TrainingTask, load_batches
-from ..tokenizer import check_captions, make_tokenizer
+from ..text.tokenizer import check_captions, make_tokenizer
 from .captions import plaque_templates
 from .examples import FIRST_SEED, Example, Examples
 

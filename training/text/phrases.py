@@ -3,9 +3,9 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 
-from ..engine.decoding.speculative import CONTEXT, FORK
-from ..models.network import Network
-from .families import TRAINING_FAMILIES
+from ...engine.decoding.speculative import CONTEXT, FORK
+from ...models.network import Network
+from ..families import TRAINING_FAMILIES
 
 MIN_PATIENTS = 5
 _SURE = 0.55  # of a context's uses. With less, what would be drafted past it is mostly wasted

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from ..engine.errors import InputError
-from ..models.config import DecoderConfig, LanguageConfig
-from ..models.pretrained import Source, load_tokenizer
+from ...engine.errors import InputError
+from ...models.config import DecoderConfig, LanguageConfig
+from ...models.pretrained import Source, load_tokenizer
 
 _MIN_MERGE_COUNT = 5  # so that a word seen once or twice, such as a name, is no token of a bundle
 

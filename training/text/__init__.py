@@ -1,0 +1,1 @@
+"""What every family learns from its captions before any weights: a tokenizer, and phrases for drafts."""
