@@ -144,6 +144,7 @@ class SegmenterConfig(Settings, frozen=True):
     depths: tuple[Size, Size, Size, Size] = (2, 2, 2, 2)
     decoder_width: Size = 64
     lumen: bool = True  # background, wall and lumen; without it, binary plaque masks as in the paper
+    close_up: Positive | None = None  # segment again, out to this many times the vessel's reach from the catheter
     reductions: tuple[Size, Size, Size, Size] = (8, 4, 2, 1)  # each level attends to its map shrunk this much
     expansions: tuple[Size, Size, Size, Size] = (4, 4, 4, 4)  # of each level's feed-forward layers
     # A pretrained one reads grey as three colours, normalised so, and has a softmax over its classes.
@@ -217,6 +218,8 @@ class PlaqueConfig(Config, frozen=True, tag="plaquecap"):
     def __post_init__(self) -> None:
         if self.size % 32:
             raise ValueError(f"size {self.size} must be a multiple of 32")
+        if self.segmenter.close_up and not self.segmenter.lumen:
+            raise ValueError("segmenter.close_up needs segmenter.lumen, since it is cut about the vessel")
 
 
 def family_of(model: object) -> str:

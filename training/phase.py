@@ -1,8 +1,8 @@
-"""One phase of training: AdamW with warm-up and cosine decay, resumable after any epoch."""
+"""One phase of training: AdamW, or Muon for matrices, with warm-up and cosine decay, resumable after any epoch."""
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -12,11 +12,37 @@ from ..engine.errors import ModelError
 from .recipes.fields import Phase
 from .task import TrainingTask
 
+_MUON_WIDTH = 16  # a narrower matrix is a classifier, whose rows should not be made orthogonal
+
 
 def autocast(device: torch.device) -> torch.autocast:
     """Returns an autocast to bf16 where the hardware has it. T5 overflows fp16, so other devices train in fp32."""
     native = torch.cuda.is_bf16_supported(False) if device.type == "cuda" else torch.cpu._is_avx512_bf16_supported()
     return torch.autocast(device.type, torch.bfloat16, enabled=native)
+
+
+def _optimizers(
+    parameters: Mapping[str, Tensor], rates: Mapping[str, float], decay: float, muon: bool
+) -> dict[str, torch.optim.Optimizer]:
+    """Returns each parameter's optimizer, by name. Muon's update is scaled to AdamW's, so both take the same rates."""
+
+    def groups(names: list[str]) -> list[dict[str, Any]]:
+        grouped: defaultdict[tuple[float, bool], list[Tensor]] = defaultdict(list)
+        for name in names:
+            grouped[rates[name], parameters[name].ndim > 1].append(parameters[name])
+        return [
+            {"params": members, "peak": rate, "weight_decay": decay if is_matrix else 0.0}
+            for (rate, is_matrix), members in grouped.items()
+        ]
+
+    matrices = [name for name, p in parameters.items() if muon and p.ndim == 2 and min(p.shape) >= _MUON_WIDTH]
+    others = [name for name in parameters if name not in matrices]
+    found: dict[str, torch.optim.Optimizer] = {}
+    if matrices:
+        found |= dict.fromkeys(matrices, torch.optim.Muon(groups(matrices), adjust_lr_fn="match_rms_adamw"))
+    if others:
+        found |= dict.fromkeys(others, torch.optim.AdamW(groups(others), fused=True))
+    return found
 
 
 class PhaseRun:
@@ -27,17 +53,7 @@ class PhaseRun:
         self.parameters = {n: p for n, p in task.model.named_parameters() if n not in task.frozen and rates[n] > 0}
         if not self.parameters:
             raise ModelError("A phase of the recipe has epochs and no learning rate.")
-        groups: defaultdict[tuple[float, bool], list[Tensor]] = defaultdict(list)
-        for name, parameter in self.parameters.items():
-            groups[rates[name], parameter.ndim > 1].append(parameter)
-        decay = self.recipe.weight_decay
-        self.optimizer = torch.optim.AdamW(
-            [
-                {"params": ps, "peak": rate, "weight_decay": decay if is_matrix else 0.0}
-                for (rate, is_matrix), ps in groups.items()
-            ],
-            fused=True,
-        )
+        self.optimizers = _optimizers(self.parameters, rates, self.recipe.weight_decay, phase.muon)
         self.mean = {name: p.detach().clone() for name, p in self.parameters.items()} if phase.average else {}
 
     def epoch(self, index: int, steps: int, batches: Iterable[Any], loss_of: Callable[[Any], Tensor]) -> float:
@@ -65,11 +81,12 @@ class PhaseRun:
 
     def _update(self, step: int) -> None:
         warm = min(1.0, (step + 1) / max(self.recipe.warmup * self.steps, 1))
-        for group in self.optimizer.param_groups:
-            group["lr"] = group["peak"] * warm * (1 + math.cos(math.pi * step / self.steps)) / 2
         nn.utils.clip_grad_norm_(self.parameters.values(), self.recipe.clip)
-        self.optimizer.step()
-        self.optimizer.zero_grad()
+        for optimizer in dict.fromkeys(self.optimizers.values()):
+            for group in optimizer.param_groups:
+                group["lr"] = group["peak"] * warm * (1 + math.cos(math.pi * step / self.steps)) / 2
+            optimizer.step()
+            optimizer.zero_grad()
         averaged = step + 1 - min(int(self.steps * (1 - self.phase.average)), self.steps - 1)
         if averaged > 0:
             for name, mean in self.mean.items():
@@ -79,7 +96,8 @@ class PhaseRun:
         """Returns the optimizer's moments and the weight average, for resuming."""
         state = {f"mean/{name}": mean for name, mean in self.mean.items()}
         for name, parameter in self.parameters.items():
-            state |= {f"{key}/{name}": value for key, value in self.optimizer.state.get(parameter, {}).items()}
+            moments = self.optimizers[name].state.get(parameter, {})
+            state |= {f"{key}/{name}": value for key, value in moments.items()}
         return state
 
     def restore(self, state: dict[str, Tensor]) -> None:
@@ -92,4 +110,4 @@ class PhaseRun:
             if key == "mean":
                 self.mean[name] = value
             else:
-                self.optimizer.state[parameter][key] = value
+                self.optimizers[name].state[parameter][key] = value

@@ -6,12 +6,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from ...engine import Result
-from ...engine.families.ivus.crop import crop_ivus
+from ...engine.families.ivus.crop import find_picture
 from ...engine.families.ivus.fields import Arc
 from ...engine.families.ivus.masks import read_mask
 from ...engine.families.ivus.vessel import LUMEN, WALL, find_plaques
 from ...engine.families.regions import fill, fill_polygons
 from ...engine.frames import read_frame
+from ...engine.io.pixels import to_grey
 from ..dataset import Sample
 from .metrics import overlap
 from .results import Captioned, Evaluation
@@ -46,7 +47,7 @@ def compare(sample: Sample, result: Result) -> Comparison:
         scores["dice"], scores["iou"] = overlap(truth == WALL, fill_polygons(result.wall, truth.shape) & ~lumen)
         scores["lumen_dice"] = overlap(truth == LUMEN, lumen)[0]
         scores["burden_error"] = abs(result.vessel.plaque_burden - np.mean(truth[truth > 0] == WALL))
-    left, top, right, bottom = crop_ivus(frame, 32).box
+    (left, top, right, bottom), _ = find_picture(to_grey(frame))
     wanted = find_plaques(truth, sample.mm_per_pixel, ((left + right) / 2, (top + bottom) / 2))
     if wanted and not scores:
         marked = np.logical_or.reduce([plaque.pixels for plaque in wanted])

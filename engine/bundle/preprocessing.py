@@ -4,7 +4,7 @@ from ..settings import Positive, Settings, Size
 
 
 class Preprocessing(Settings, frozen=True):
-    """Every family has `size` and `grid`. The rest switch the steps of LUX's appendix A, after a crop to the field."""
+    """Every family has `size` and `grid`. Most others are steps of LUX's appendix A, after a crop to the field."""
 
     size: Size = 512  # side of the network's input
     grid: Size = 16  # side of its feature map
@@ -14,3 +14,4 @@ class Preprocessing(Settings, frozen=True):
     histogram: list[list[float]] | None = None  # cumulative L, a and b histograms to match
     clahe: Positive | None = None  # clip limit
     gamma: Positive = 1.0
+    close_up: Positive | None = None  # for IVUS: segment again, out to this many times the vessel's reach

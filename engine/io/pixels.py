@@ -42,8 +42,11 @@ def resample(pixels: Pixels, size: tuple[int, int], interpolation: int = cv2.INT
     return pixels if pixels.shape[1::-1] == size else cv2.resize(pixels, size, interpolation=interpolation)
 
 
-def resize(pixels: Pixels, side: int) -> np.ndarray:
-    """To a square: by area averaging to shrink, so that fine texture does not alias, and bicubic to enlarge."""
-    height, width = pixels.shape[:2]
-    shrunk = resample(pixels, (min(width, side), min(height, side)), cv2.INTER_AREA)
-    return resample(shrunk, (side, side), cv2.INTER_CUBIC)
+def resize(pixels: Pixels, size: int | tuple[int, int]) -> np.ndarray:
+    """To a square's side, or a width and a height.
+
+    It shrinks by area averaging, so that fine texture does not alias, and enlarges bicubically.
+    """
+    width, height = (size, size) if isinstance(size, int) else size
+    shrunk = resample(pixels, (min(pixels.shape[1], width), min(pixels.shape[0], height)), cv2.INTER_AREA)
+    return resample(shrunk, (width, height), cv2.INTER_CUBIC)

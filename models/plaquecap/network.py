@@ -67,9 +67,10 @@ class PlaqueCap(Network):
         return self.qformer(tokens, self.mixer(tokens, added, *self.prompt_tokens(box, mask)))
 
     def manifest_fields(self) -> dict[str, Any]:
+        segmenter = self.config.segmenter
         return {
-            "labels": ("background", *(("wall", "lumen") if self.config.segmenter.lumen else ("plaque",))),
-            "preprocessing": Preprocessing(self.config.size, self.config.size // 4),
+            "labels": ("background", *(("wall", "lumen") if segmenter.lumen else ("plaque",))),
+            "preprocessing": Preprocessing(self.config.size, self.config.size // 4, close_up=segmenter.close_up),
             "decoding": self.decoding,
         }
 

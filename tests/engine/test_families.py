@@ -1,7 +1,9 @@
 """PlaqueCap and the dual-branch model, trained small, through every command."""
 
 import json
+import re
 import shutil
+from types import SimpleNamespace
 
 import cv2
 import numpy as np
@@ -133,6 +135,24 @@ def test_a_supplied_mask_gives_exact_measurements(plaque):
     assert json.loads(json.dumps(result.to_dict()))["regions"][0]["arc"]["degrees"] > 20
 
 
+@pytest.mark.parametrize(
+    ("written", "kept"),
+    [
+        (
+            "Plaque with dark echoes and a shadow, from over four quadrants, over",
+            "Plaque with dark echoes and a shadow",
+        ),
+        ("Plaque with with dark echoes", "Plaque"),
+    ],
+)
+def test_a_garbled_caption_is_never_shown(plaque, monkeypatch, written, kept):
+    monkeypatch.setattr(plaque.pipeline, "tokenizer", SimpleNamespace(decode=lambda _: written))
+    result = plaque.caption(ARTERIES[0].frame, mask=ARTERIES[0].mask)
+    assert result.raw_caption.startswith(written)
+    for region in result.regions:
+        assert re.fullmatch(rf"{kept}, {region.position}, over \w+ quadrants?\.", region.caption)
+
+
 def test_millimetres_come_only_from_the_scale_that_holds_the_artery(plaque):
     drawn, beside = ARTERIES[0], Scale((0.5, 0.5), (0, 0, 40, 320))
     cases = [(), (beside,), (beside, Scale((0.02, 0.03), (40, 0, 320, 320)))]
@@ -196,7 +216,7 @@ def test_plaquecap_trains_on_a_users_frames_captions_and_binary_masks(ivus_data,
     arguments = ["train", str(tmp_path / "r.toml"), "--data", str(folder), "--out", str(tmp_path / "model")]
     (tmp_path / "r.toml").write_text(recipe)
     assert main(arguments) == 1  # the masks have no lumen
-    (tmp_path / "r.toml").write_text(recipe.replace("decoder_width = 16", "decoder_width = 16, lumen = false"))
+    (tmp_path / "r.toml").write_text(recipe.replace("close_up = 1.25", "lumen = false"))
     assert main(arguments) == 0
     assert main(["export", str(tmp_path / "model"), "--out", str(tmp_path / "bundle")]) == 0
     result = Captioner.load(tmp_path / "bundle").caption(folder / "00000.png", mask=folder / "00000-mask.png")

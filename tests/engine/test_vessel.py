@@ -7,8 +7,8 @@ from lesioncap.engine import InputError
 from lesioncap.engine.families.ivus.crop import crop_ivus
 from lesioncap.engine.families.ivus.fields import Arc
 from lesioncap.engine.families.ivus.masks import read_mask
-from lesioncap.engine.families.ivus.plaquecap import MIN_CONCENTRIC
-from lesioncap.engine.families.ivus.vessel import extent, find_plaques, position, tidy
+from lesioncap.engine.families.ivus.plaquecap import MAX_COLOURED, MIN_CONCENTRIC
+from lesioncap.engine.families.ivus.vessel import extent, find_plaques, position
 from lesioncap.training.ivus.simulator import CATHETERS, simulate
 from PIL import Image
 
@@ -47,11 +47,6 @@ def test_a_binary_masks_plaques_are_its_islands():
     assert find_plaques(0 * mask, None, (150, 150)) == []
 
 
-def test_tidy_keeps_the_artery_about_the_catheter_and_fills_it():
-    vein = np.hypot(X - 110, Y - 110) < 35
-    assert np.array_equal(tidy((RADIUS < 70) & (RADIUS > 62) | vein, (RADIUS < 60) & (RADIUS > 9) | vein), artery())
-
-
 @pytest.mark.parametrize("values", [(0, 1, 2), (0, 255, 128), (255, 7, 0), ((0, 0, 0), (255, 0, 0), (0, 0, 255))])
 def test_a_mask_reads_the_same_however_it_is_coloured(values, tmp_path):
     mask = artery((2, 3))
@@ -70,7 +65,8 @@ def test_a_mask_that_is_ambiguous_is_refused():
 @pytest.mark.parametrize("catheter", CATHETERS)
 def test_the_picture_is_found_on_a_consoles_screen(catheter):
     for seed in range(6):
-        frame = simulate(seed, catheter=catheter, side=480).frame
+        drawn = simulate(seed, catheter=catheter, side=480)
+        frame = drawn.frame
         assert crop_ivus(frame, 64).box == (0, 0, 480, 480)
         screen = cv2.copyMakeBorder(frame, 50, 190, 380, 100, cv2.BORDER_CONSTANT)
         for line in range(12):
@@ -78,7 +74,12 @@ def test_the_picture_is_found_on_a_consoles_screen(catheter):
         screen[560:700, 100:860] = cv2.resize(frame[:, 240:241], (760, 140))  # the long view
         disc = crop_ivus(screen, 64)
         left, top, right, bottom = disc.box
-        assert np.hypot((left + right) / 2 - 620, (top + bottom) / 2 - 290) < 10 and 400 < right - left < 600
+        assert np.hypot((left + right) / 2 - 620, (top + bottom) / 2 - 290) < 10 and right - left < 600
+        ys, xs = np.nonzero(drawn.mask)
+        assert left <= 380 + xs.min() < 380 + xs.max() < right and top <= 50 + ys.min() < 50 + ys.max() < bottom
+        marked = np.zeros(screen.shape[:2], np.uint8)
+        marked[10, 300] = 1
+        assert np.less_equal(crop_ivus(screen, 64, mask=marked).box[:2], (300, 10)).all()
         assert disc.concentric > MIN_CONCENTRIC
 
 
@@ -87,3 +88,23 @@ def test_any_shape_of_frame_has_a_box_within_it(height, width):
     frame = np.random.default_rng(0).integers(0, 256, (height, width, 3), np.uint8)
     left, top, right, bottom = crop_ivus(frame, 32).box
     assert 0 <= left < right <= width and 0 <= top < bottom <= height
+
+
+@pytest.mark.parametrize("catheter", CATHETERS)
+@pytest.mark.parametrize("cut", [np.s_[:, 150:], np.s_[:330], np.s_[60:, :380]])
+def test_the_catheter_stays_in_the_middle_of_a_picture_whose_edges_are_cut(catheter, cut):
+    y, x = (axis[cut] for axis in np.mgrid[:480, :480])
+    dot = np.hypot(x - 239.5, y - 239.5) < 12
+    for seed in range(4):
+        crop = crop_ivus(np.ascontiguousarray(simulate(seed, catheter=catheter, side=480).frame[cut]), 224)
+        left, top, right, bottom = crop.box
+        box, shares = crop.prompt(dot[top:bottom, left:right])
+        assert np.abs(box.reshape(2, 2).mean(0) - 112).max() < 12 and crop.concentric > MIN_CONCENTRIC
+        assert np.abs(np.argwhere(shares > 0.5).mean(0) - 27.5).max() < 3
+
+
+def test_a_coloured_ring_and_catheter_do_not_make_the_frame_a_coloured_one():
+    frame = simulate(1, catheter="rotating", side=480).frame // 2
+    cv2.circle(frame, (240, 240), 228, (150, 20, 10), 24)
+    cv2.circle(frame, (240, 240), 30, (250, 240, 90), cv2.FILLED)
+    assert crop_ivus(frame, 224).coloured < 0.1 < MAX_COLOURED < crop_ivus(frame * np.uint8([2, 1, 1]), 224).coloured

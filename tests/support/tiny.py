@@ -43,9 +43,14 @@ name = "tiny-plaquecap"
 [model]
 family = "plaquecap"
 size = 64
-segmenter = { widths = [16, 16, 16, 16], heads = [1, 1, 1, 1], depths = [1, 1, 1, 1], decoder_width = 16 }
 sam = { pretrained = "", width = 32, heads = 2, layers = 2, window = 3, global_layers = [1], channels = 32 }
 qformer = { queries = 4, width = 32, heads = 2, layers = 2, cross_every = 1, rank = 8, dropout = 0 }
+[model.segmenter]
+widths = [16, 16, 16, 16]
+heads = [1, 1, 1, 1]
+depths = [1, 1, 1, 1]
+decoder_width = 16
+close_up = 1.25
 [model.decoder]
 pretrained = ""
 vocabulary = 384
@@ -58,8 +63,9 @@ stop_token = 1
 max_tokens = 40
 [segment]
 epochs = 2
-simulated = 200
+simulated = 450
 batch = 4
+muon = true
 segmenter_rate = 6e-3
 [query]
 epochs = 1

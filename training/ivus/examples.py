@@ -8,17 +8,18 @@ import numpy as np
 
 from ...calibration.dataset import Sample
 from ...engine.errors import InputError
-from ...engine.families.ivus.crop import crop_ivus
+from ...engine.families.ivus.contours import close_up_share
+from ...engine.families.ivus.crop import STRIDE, IvusCrop, close_up, crop_ivus
 from ...engine.families.ivus.masks import read_mask
-from ...engine.families.ivus.vessel import LUMEN, WALL, find_plaques, prompt_of
+from ...engine.families.ivus.vessel import LUMEN, WALL, find_plaques
 from ...engine.frames import read_frame
-from ...engine.io.pixels import resize
 from ..augment import other_console
 from ..task import Seed
 from .captions import plaque_caption
 from .simulator import simulate
 
 FIRST_SEED = 2**32  # simulated frames below it are for tests, calibration and the demo
+_CLOSE_UP_SHARE = 0.75
 
 
 @dataclass(frozen=True)
@@ -36,12 +37,13 @@ class Examples:
     size: int
     lumen: bool  # the model segments the lumen too
     seed: Seed | None = None
+    close_up: float | None = None  # the margin of the close-ups that most augmented frames become
 
     def __getitem__(self, index: int) -> Example:
         sample, drawn = self.samples[index], None
         if isinstance(sample, int):
-            # A frame for captions, which goes through SAM, is worth more with two plaques.
-            drawn = simulate(sample, None if self.seed else 1 + (sample % 3 > 0))
+            # A frame for captions, which goes through SAM, needs a plaque.
+            drawn = simulate(sample, None if self.seed else 1 + (sample % 5 < 2))
             frame, mask, scale = drawn.frame, drawn.mask, drawn.mm_per_pixel if sample % 2 else None
         else:
             assert sample.mask
@@ -49,12 +51,15 @@ class Examples:
             mask = read_mask(sample.mask, frame.shape)
             if self.lumen and not (mask == LUMEN).any():
                 raise InputError(f"{sample.mask} marks no lumen; for binary plaque masks set segmenter.lumen = false.")
+        rng = np.random.default_rng([*(self.seed or ()), index])
         if self.seed:
-            frame, mask = _vary(frame, mask, np.random.default_rng([*self.seed, index]), real=drawn is None)
+            frame, mask = _vary(frame, mask, rng, real=drawn is None)
         crop = crop_ivus(frame, self.size)
         left, top, right, bottom = crop.box
         mask = mask[top:bottom, left:right]
-        plaques = [] if self.seed and self.lumen else find_plaques(mask, scale, (mask.shape[1] / 2, len(mask) / 2))
+        if self.seed and self.close_up and mask.any() and rng.random() < _CLOSE_UP_SHARE:
+            return _close_up(crop, mask, self.close_up * rng.uniform(0.85, 1.2))
+        plaques = [] if self.seed and self.lumen else find_plaques(mask, scale, crop.catheter(mask.shape))
         if not self.lumen:
             mask = sum((plaque.pixels for plaque in plaques), np.zeros_like(mask))
         if drawn:
@@ -64,14 +69,26 @@ class Examples:
             ]
         else:  # augmenting may join or part plaques, and is for the segmenter alone
             texts = [] if self.seed else sample.captions_of(len(plaques))  # type: ignore[union-attr]
-        parts = (mask > 0, mask == LUMEN, mask == WALL)
-        target = np.stack([resize(part.view(np.uint8) * np.uint8(255), self.size // 2) for part in parts])
+        target = np.stack([crop.shares(part, 2) for part in _parts(mask)])
         pairs = zip(plaques, texts, strict=False)
-        return Example(crop.image, target, [(*prompt_of(p.pixels, self.size), text) for p, text in pairs if text])
+        return Example(crop.image, target, [(*crop.prompt(p.pixels), text) for p, text in pairs if text])
+
+
+def _parts(mask: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    return mask > 0, mask == LUMEN, mask == WALL
+
+
+def _close_up(crop: IvusCrop, mask: np.ndarray, margin: float) -> Example:
+    """Returns what the segmenter's second pass sees of that vessel."""
+    fine, size = [crop.shares(part, 2 * STRIDE) for part in _parts(mask)], len(crop.image)
+    reach = np.hypot(*(np.argwhere(fine[0][::STRIDE, ::STRIDE]) / 2 - crop.grid / 2).T).max(initial=0)
+    share = close_up_share(reach, margin, crop.grid)
+    target = np.stack([close_up(plane, share, size // 2) for plane in fine])
+    return Example(close_up(crop.detail, share, size), target, [])
 
 
 def _vary(frame: np.ndarray, mask: np.ndarray, rng: np.random.Generator, real: bool) -> tuple[np.ndarray, np.ndarray]:
-    """Returns the frame and mask, sometimes with a margin. A real frame is also rotated and given another gain."""
+    """Returns the frame and mask, sometimes cropped or padded. A real frame is also rotated."""
     if real:
         left, top, right, bottom = crop_ivus(frame, 32).box
         frame, mask = frame[top:bottom, left:right], mask[top:bottom, left:right]
@@ -80,8 +97,16 @@ def _vary(frame: np.ndarray, mask: np.ndarray, rng: np.random.Generator, real: b
         flip = np.s_[:, :: rng.choice([-1, 1])]
         frame = cv2.warpAffine(frame[flip], turn, (width, height))
         mask = cv2.warpAffine(mask[flip], turn, (width, height), flags=cv2.INTER_NEAREST)
+    if real or rng.random() < 0.3:
         frame = other_console(frame, rng)
-    if rng.random() < 0.25:
-        a, b, c, d = rng.integers(0, 1 + len(mask) // 14, 4).tolist()
-        frame, mask = (cv2.copyMakeBorder(x, a, b, c, d, cv2.BORDER_CONSTANT) for x in (frame, mask))
+    if rng.random() < 0.3 and mask.any():  # any of the edges are cut, and the vessel stays whole
+        x, y, width, height = cv2.boundingRect(mask)
+        room = np.array([x, y, mask.shape[1] - x - width, len(mask) - y - height])
+        left, top, right, bottom = (room * rng.uniform(0, 0.95, 4) * (rng.random(4) < rng.uniform(0.3, 1.5))).astype(
+            int
+        )
+        frame, mask = (a[top : len(a) - bottom, left : a.shape[1] - right] for a in (frame, mask))
+    if rng.random() < 0.15:
+        top, bottom, left, right = rng.integers(0, 1 + len(mask) // 8, 4).tolist()
+        frame, mask = (cv2.copyMakeBorder(a, top, bottom, left, right, cv2.BORDER_CONSTANT) for a in (frame, mask))
     return frame, mask

@@ -248,7 +248,8 @@ class PlaqueTask(TrainingTask):
         return [*(sample for sample in self.samples if sample.caption), *simulated, *fresh]
 
     def _examples(self, samples: Sequence[Sample | int], seed: Seed | None = None) -> Examples:
-        return Examples(samples, self.model.config.size, self.model.config.segmenter.lumen, seed)
+        segmenter = self.model.config.segmenter
+        return Examples(samples, self.model.config.size, segmenter.lumen, seed, segmenter.close_up)
 
     def _stack(self, examples: Sequence[Example], name: str) -> Tensor:
         return torch.from_numpy(np.stack([getattr(example, name) for example in examples])).to(self.device)

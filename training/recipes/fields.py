@@ -27,6 +27,7 @@ class Phase(Settings, frozen=True):
     label_smoothing: Share = 0.0  # of the caption loss
     batch_statistics: bool = False  # a pretrained backbone's batch norms learn new ones, which needs batches of 16
     sizes: tuple[Size, ...] = ()  # progressive resizing: a smaller input side for each of `grade`'s first epochs
+    muon: bool = False  # Muon for the linear layers' weights, in place of AdamW
     frames: Count = 0  # an epoch draws this many of the training frames; 0 takes them all
     view_frames: Count = 0  # and at most this many of each unusable view; 0 takes them all
     variants: Size = 1  # captions written for each frame, where the data has none

@@ -49,4 +49,5 @@ class IvusFields:
     mm_per_pixel: list[float] | None = None  # across and down
     scale_source: str | None = None  # "supplied", or the keyword of the DICOM attribute that gave the scale
     scale_problem: str | None = None  # why a scale that was given is not used
+    doubt: str | None = None  # why the contours, and so every measurement, may be wrong
     mask_supplied: bool | None = None  # the contours are the caller's, and not the segmenter's

@@ -17,19 +17,20 @@ from ...io.records import Scale
 from ...result import Region, Token
 from ...runtime.pipeline import Pipeline
 from ...runtime.task import ModelOutput, PipelineCoroutine, Task
+from ...runtime.workspace import Workspace
 from ..regions import trace
-from .crop import IvusCrop, crop_ivus
+from .contours import Contours, close_up_share, find_contours
+from .crop import IvusCrop, close_up, crop_ivus
 from .fields import Vessel
 from .masks import read_mask
 from .scale import picture_scale
-from .vessel import LUMEN, WALL, Plaque, extent, find_plaques, position, prompt_of, tidy
+from .vessel import LUMEN, WALL, Plaque, extent, find_plaques, position
 
 MIN_SIDE, MIN_CONCENTRIC, MAX_COLOURED = 96, 0.45, 0.3
 NO_PLAQUE = "No plaque found."
 _MAX_SIDE = 1024  # a larger picture is measured at this size
-_SMOOTHING = 0.7  # cells: an artery's contours are smoother than its speckle
-_PLACE = re.compile(r"all round|(?:at|from \w+ to) \w+ o'clock")
-_EXTENT = re.compile(r"\w+ quadrants?")
+_SMOOTHING = 0.7  # cells: a plaque's outline is smoother than its speckle
+_APPEARANCE = re.compile(r"Plaque with (?:dark|intermediate|bright|mixed) echoes and (?:a|no) shadow\b")
 
 
 @dataclass(frozen=True)
@@ -67,15 +68,23 @@ class PlaquePipeline(Pipeline[IvusInput]):
     frame_stages, side_stage = ("segment", "sam"), "segment"
     options, reference_model = ("mask",), "plaquecap-base"
 
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
+        self._close_ups = Workspace(self.backend, self.frames.stages, 1)
+        if self.manifest.preprocessing.close_up:
+            self._close_ups.capture(("segment",))
+
     def prepare(self, frame: Frame, **options: Any) -> IvusInput:
-        crop = crop_ivus(frame.pixels, self.manifest.preprocessing.size, frame.pixel_aspect)
+        supplied = options.get("mask", frame.mask)
+        mask = None if supplied is None else read_mask(supplied, frame.pixels.shape)
+        crop = crop_ivus(frame.pixels, self.manifest.preprocessing.size, frame.pixel_aspect, mask)
         left, top, right, bottom = crop.box
         scale, problem = picture_scale(frame.scales, crop.box)
         model_input = IvusInput(**vars(crop), pixel_aspect=frame.pixel_aspect, scale=scale, scale_problem=problem)
-        if (supplied := options.get("mask", frame.mask)) is None:
+        if mask is None:
             return model_input
-        mask = read_mask(supplied, frame.pixels.shape)[top:bottom, left:right]
-        return replace(model_input, mask=cv2.resize(mask, model_input.canvas, interpolation=cv2.INTER_NEAREST_EXACT))
+        mask = cv2.resize(mask[top:bottom, left:right], model_input.canvas, interpolation=cv2.INTER_NEAREST_EXACT)
+        return replace(model_input, mask=mask)
 
     def probe(self, frame: np.ndarray) -> IvusInput:
         model_input = self.prepare(Frame(frame))
@@ -102,14 +111,30 @@ class PlaquePipeline(Pipeline[IvusInput]):
 
     def segment(self, model_input: IvusInput, row: range) -> np.ndarray:
         """The mask of the frame that was encoded in this row."""
-        return self._mask(model_input, self.frames.read("mask_logits", row)[0])
+        return self._mask(model_input, self.frames.read("mask_logits", row)[0])[0]
 
-    def _mask(self, model_input: IvusInput, logits: np.ndarray) -> np.ndarray:
-        """The segmenter's logits as a mask of the canvas's size."""
+    def _mask(self, model_input: IvusInput, logits: np.ndarray) -> tuple[np.ndarray, str | None]:
+        """The segmenter's logits as a mask of the canvas's size, and any reason to doubt its contours."""
         check_finite(logits)
-        smooth = np.atleast_3d(cv2.GaussianBlur(logits, (0, 0), _SMOOTHING))
-        maps = [cv2.resize(np.ascontiguousarray(plane), model_input.canvas) > 0 for plane in smooth.transpose(2, 0, 1)]
-        return tidy(*maps) if len(maps) == 2 else maps[0].view(np.uint8)
+        if logits.shape[2] == 1:
+            left, top, right, bottom = model_input.window
+            smooth = cv2.GaussianBlur(logits, (0, 0), _SMOOTHING)[top:bottom, left:right]
+            return (cv2.resize(smooth, model_input.canvas) > 0).view(np.uint8), None
+        contours = find_contours(logits, model_input)
+        if contours and (margin := self.manifest.preprocessing.close_up):
+            contours = self._closer(model_input, close_up_share(contours.reach, margin, model_input.grid))
+        if contours is None:
+            return np.zeros(model_input.canvas[::-1], np.uint8), None
+        return contours.mask(model_input, model_input.canvas), contours.doubt
+
+    def _closer(self, model_input: IvusInput, share: float) -> Contours | None:
+        """Segments a close-up. The vessel fills the same share of each, however the frame was cropped or zoomed."""
+        row = range(1)
+        self._close_ups.write("image", row, close_up(model_input.detail, share, len(model_input.image)))
+        self._close_ups.run(("segment",), row)
+        logits = self._close_ups.read("mask_logits", row)[0]
+        check_finite(logits)
+        return find_contours(logits, model_input, share)
 
     def coroutine(self, task: Task, row: range) -> PipelineCoroutine:
         model_input: IvusInput = task.input
@@ -118,23 +143,25 @@ class PlaquePipeline(Pipeline[IvusInput]):
             return ModelOutput(
                 refusal="The frame is unlike the intravascular ultrasound that this model was calibrated on."
             )
-        mask = self._mask(model_input, outputs["mask_logits"]) if model_input.mask is None else model_input.mask
-        if model_input.mask is None and "lumen" in self.manifest.labels and not mask.any():
-            return ModelOutput(refusal="No lumen was found in the frame.")
+        mask, doubt = model_input.mask, None
+        if mask is None:
+            mask, doubt = self._mask(model_input, outputs["mask_logits"])
+            if "lumen" in self.manifest.labels and not (mask == LUMEN).any():
+                return ModelOutput(refusal="No lumen was found in the frame.")
         scale = (
             math.sqrt(math.prod(model_input.mm_per_pixel) * model_input.cell_px) if model_input.mm_per_pixel else None
         )
-        plaques = find_plaques(mask, scale, (model_input.canvas[0] / 2, model_input.canvas[1] / 2))
+        plaques = find_plaques(mask, scale, model_input.catheter(mask.shape))
         sequences = [self._sequence(plaque, task, row) for plaque in plaques]
         if sequences:
             if not self.backend.overlaps:
                 self.frames.run(("sam",), row)
             yield sequences
-        return ModelOutput({"mask": mask, "plaques": plaques}, sequences)
+        return ModelOutput({"mask": mask, "plaques": plaques, "doubt": doubt}, sequences)
 
     def _sequence(self, plaque: Plaque, task: Task, row: range) -> TokenSequence:
         """The sequence that captions one plaque, prompted with its box and its mask."""
-        box, mask = prompt_of(plaque.pixels, self.manifest.preprocessing.size)
+        box, mask = task.input.prompt(plaque.pixels)
         inputs = {name: self.frames.view(name, row) for name in ("image_tokens", "image")} | {"box": box, "mask": mask}
         return TokenSequence(inputs, task.params, drafter=self.drafter(task.params, self.table))
 
@@ -170,6 +197,7 @@ class PlaquePipeline(Pipeline[IvusInput]):
             "scale_source": model_input.scale and model_input.scale.source,
             "scale_problem": model_input.scale_problem,
             "mask_supplied": model_input.mask is not None,
+            "doubt": output.outputs["doubt"],
         }
         lumen, vessel = int(np.count_nonzero(mask == LUMEN)), int(np.count_nonzero(mask))
         if not lumen:
@@ -182,9 +210,9 @@ class PlaquePipeline(Pipeline[IvusInput]):
         }
 
     def _caption(self, plaque: Plaque, sequence: TokenSequence) -> str:
+        """A template-trained decoder's hours may be out or garbled, so the measured ones follow its description."""
         text = " ".join(self.tokenizer.decode(sequence.tokens).split())
-        if (
-            self.manifest.template_captions
-        ):  # the decoder may be an hour out, and a caption must not contradict the measurement
-            return _EXTENT.sub(extent(plaque.arc), _PLACE.sub(position(plaque.arc), text))
-        return text
+        if not self.manifest.template_captions:
+            return text
+        appearance = _APPEARANCE.match(text)
+        return f"{appearance[0] if appearance else 'Plaque'}, {position(plaque.arc)}, over {extent(plaque.arc)}."

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 import cv2
 import numpy as np
 
-from ...io.pixels import resize
 from .fields import Arc
 
 WALL, LUMEN = 1, 2
@@ -22,22 +21,6 @@ class Plaque:
     pixels: np.ndarray  # bool, of the mask's shape
     area: int
     arc: Arc
-
-
-def tidy(vessel: np.ndarray, lumen: np.ndarray) -> np.ndarray:
-    """Two boolean maps to a mask with one solid lumen, the one about the catheter, in one solid vessel."""
-    middle = (lumen.shape[1] / 2, lumen.shape[0] / 2)
-    inner = _solid(lumen, middle)
-    return _solid(vessel | inner.view(bool), middle) + inner if inner.any() else inner
-
-
-def _solid(pixels: np.ndarray, point: tuple[float, float]) -> np.ndarray:
-    """The region that holds the point, or lies nearest to it, with its holes filled."""
-    contours = cv2.findContours(pixels.view(np.uint8), cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)[0]
-    solid = np.zeros(pixels.shape, np.uint8)
-    if contours:
-        cv2.drawContours(solid, [max(contours, key=lambda c: cv2.pointPolygonTest(c, point, True))], 0, 1, cv2.FILLED)
-    return solid
 
 
 def find_plaques(mask: np.ndarray, mm_per_pixel: float | None, catheter: tuple[float, float]) -> list[Plaque]:
@@ -97,10 +80,3 @@ def position(arc: Arc) -> str:
 def extent(arc: Arc) -> str:
     """In quadrants, as IVUS reports give it: the nearest whole number of them, and at least one."""
     return ("one quadrant", "two quadrants", "three quadrants", "four quadrants")[max(round(arc.degrees / 90), 1) - 1]
-
-
-def prompt_of(pixels: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
-    """A plaque as SAM's prompts at the network's input size: its box, and its share of each quarter-size cell."""
-    x, y, width, height = cv2.boundingRect(pixels.view(np.uint8))
-    box = np.array([x, y, x + width - 1, y + height - 1]) * size / np.tile(pixels.shape[::-1], 2)
-    return box.astype(np.float32), resize(pixels.view(np.uint8) * np.uint8(255), size // 4) / np.float32(255)
