@@ -47,6 +47,19 @@ def finding(text: str) -> tuple[str, str]:
     return name, value
 
 
+def parse_findings(text: str) -> dict[str, str] | None:
+    """Takes findings such as `bleeding=yes,mes=2`, and raises `InputError` for what is not."""
+    from ..engine import InputError
+
+    try:
+        pairs = [finding(pair) for pair in text.split(",") if pair.strip()]
+    except ArgumentTypeError as error:
+        raise InputError(f"{error}.") from None
+    if len(dict(pairs)) < len(pairs):
+        raise InputError("Give each finding once.")
+    return dict(pairs) or None
+
+
 def port(text: str) -> int:
     if not text.isdecimal() or int(text) > 65535:
         raise ArgumentTypeError(f"`{text}` is not a port, from 0 to 65535")

@@ -1,15 +1,18 @@
 """The files that a command's arguments stand for."""
 
+import io
 import os
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from ...engine import InputError, Result
-from ...engine.frames import READABLE, read_contents
+from ...engine.frames import READABLE, NamedBytes, read_contents
 from ...engine.io.folders import IMAGE_SUFFIXES, REPEATED, walk
 from ...engine.io.records import Contents
 from ...engine.io.signatures import kind_of
+from ...engine.sampling import Every
 
 OVERLAY = ".overlay.png"  # how an overlay's name ends
 # A file with one of these endings is reported if it cannot be read. Any other is taken only for what it holds.
@@ -29,6 +32,15 @@ class Input:
     contents: Contents
     stamp: tuple[int, ...] = ()  # of the file as it was found; empty for a pipe or an upload
     problem: str | None = None  # why it will not be opened
+    data: NamedBytes | None = field(default=None, repr=False)  # of a file in memory, whose path is never opened
+
+    @property
+    def source(self) -> Path | NamedBytes:
+        """What its frames are read from."""
+        return self.path if self.data is None else self.data
+
+    def open(self) -> BinaryIO:
+        return self.path.open("rb") if self.data is None else io.BytesIO(self.data)
 
     def changed(self) -> bool:
         """Returns whether the file has been altered, replaced or removed since it was found."""
@@ -42,6 +54,12 @@ class Input:
         """Returns the distance along the vessel at that time, or None without a motorised pullback."""
         pullback = self.contents.pullback
         return None if pullback is None or time_s is None else round(pullback.position_mm(time_s), 4)
+
+    def sampled_frames(self, every: Every) -> int:
+        """Returns about how many frames that sampling takes."""
+        frames = self.contents.frames
+        spans = int((self.contents.duration_s or 0) / every.seconds) + 1 if every.seconds else frames
+        return min(spans, -(-frames // every.frames))
 
     def record(self, result: Result, number: int = 0) -> dict[str, Any]:
         """Returns the `--json` record of one of its frames. `number` is its index in the run."""
@@ -78,10 +96,33 @@ def find_inputs(paths: list[Path]) -> Inputs:
             _search(path, seen, inputs)
         elif (real := os.path.realpath(path)) in named:
             named.remove(real)
-            inputs.files.append(_inspect(path) or Input(path, _UNKNOWN, stamp_of(path)))
+            _take(Input(path, _UNKNOWN, stamp_of(path)), inputs)
         else:
             inputs.passed_over.append((path, REPEATED))
     return inputs
+
+
+def inputs_in_memory(files: Iterable[NamedBytes]) -> Inputs:
+    """As `find_inputs`, for files in memory. One whose name has a folder counts as found in that folder."""
+    inputs = Inputs()
+    for data in files:
+        unread = Input(Path(data.name), _UNKNOWN, data=data)
+        (_take_from_folder if len(unread.path.parts) > 1 else _take)(unread, inputs)
+    return inputs
+
+
+def _take(unread: Input, inputs: Inputs) -> None:
+    inputs.files.append(_inspect(unread) or unread)
+
+
+def _take_from_folder(unread: Input, inputs: Inputs) -> None:
+    if unread.path.name.endswith(OVERLAY):
+        inputs.passed_over.append((unread.path, "an overlay from an earlier run"))
+    elif (found := _inspect(unread)) and found.contents.frames:
+        inputs.files.append(found)
+    else:
+        why = "DICOM, but no image" if found else "not an image, DICOM file or video"
+        inputs.passed_over.append((unread.path, why))
 
 
 def _search(folder: Path, seen: set[str], inputs: Inputs) -> None:
@@ -90,25 +131,23 @@ def _search(folder: Path, seen: set[str], inputs: Inputs) -> None:
         path = entry.path
         if entry.problem:
             inputs.files.append(Input(path, _UNKNOWN, problem=entry.problem))
-        elif entry.passed_over or path.name.endswith(OVERLAY):
-            inputs.passed_over.append((path, entry.passed_over or "an overlay from an earlier run"))
-        elif (found := _inspect(path)) and found.contents.frames:
-            inputs.files.append(found)
+        elif entry.passed_over:
+            inputs.passed_over.append((path, entry.passed_over))
         else:
-            inputs.passed_over.append((path, "DICOM, but no image" if found else "not an image, DICOM file or video"))
+            _take_from_folder(Input(path, _UNKNOWN, stamp_of(path)), inputs)
     if len(inputs.files) == before and not any(entry.passed_over == REPEATED for entry in entries):
         raise InputError(f"{folder} holds no {READABLE}.")
 
 
-def _inspect(path: Path) -> Input | None:
+def _inspect(unread: Input) -> Input | None:
     """Returns a file with its header's contents, or None if neither its name nor its first bytes promise frames."""
-    if not (stamp := stamp_of(path)):  # a pipe can be read only once
-        return Input(path, _STILL)
+    if not unread.stamp and unread.data is None:  # a pipe can be read only once
+        return replace(unread, contents=_STILL)
     try:
-        with path.open("rb") as file:
+        with unread.open() as file:
             kind = kind_of(file)
-        if kind is None and path.suffix.lower() not in _EXPECTED:
+        if kind is None and unread.path.suffix.lower() not in _EXPECTED:
             return None
-        return Input(path, _STILL if kind == "image" else read_contents(path), stamp)
+        return replace(unread, contents=_STILL if kind == "image" else read_contents(unread.source))
     except (OSError, InputError):  # reading its frames gives the sentence, in its place among the results
-        return Input(path, _UNKNOWN, stamp)
+        return unread

@@ -1,6 +1,5 @@
 """The one writer of a run's records. `results.jsonl` is the truth: a run continues from its last whole line."""
 
-import csv
 import errno
 import json
 import re
@@ -58,7 +57,7 @@ def is_output(path: Path, folder: Path) -> bool:
 def short_stem(path: Path) -> str:
     """Returns a file's stem, cut to leave room for an ending. The numbers that end a DICOM name are no extension."""
     stem = path.name if path.suffix[1:].isdecimal() else path.stem
-    return stem.lstrip(".").encode(errors="replace")[:150].decode(errors="ignore").replace("?", "_")
+    return re.sub("[?:]", "_", stem.lstrip(".").encode(errors="replace")[:150].decode(errors="ignore"))
 
 
 class FreeNames:
@@ -117,8 +116,7 @@ class Journal:
             self._csv = stack.enter_context(
                 self.path("results.csv").open("w", encoding="utf-8-sig", errors="backslashreplace", newline="")
             )
-            self._rows = csv.DictWriter(self._csv, table.columns, extrasaction="ignore")
-            self._rows.writeheader()
+            self._rows = table.writer(self._csv)
 
     def path(self, name: str, number: int | None = None) -> Path:
         return self.folder / numbered(name, number or self._number)

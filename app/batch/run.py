@@ -5,7 +5,7 @@ import json
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from importlib.metadata import version
@@ -13,22 +13,17 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from ...engine import InputError, Result
+from ...engine import Result
 from ...engine.bundle.manifest import Manifest
 from ...engine.families.registry import PIPELINES
-from ...engine.files import atomic
-from ...engine.frames import Frame, revisit_frames
-from ...engine.result import NOTICE
 from ..families.registry import REPORTERS
 from ..reporting.csv import Table
-from ..reporting.html import report_data, report_html
-from ..reporting.reporter import Reporter
-from ..reporting.series import Point, Series
 from ..reporting.study import Study
 from ..reporting.terminal import as_text
 from ..reporting.text import tell
 from .inputs import Input, Inputs, stamp_of
 from .journal import Journal, Record, is_output, writing
+from .reports import read_again, write_reports
 from .worker import Options, Outcome, Unit
 
 Worker = Callable[[list[Unit]], Iterable[Outcome]]  # it must keep the order of the units and of their frames
@@ -75,10 +70,10 @@ def run(found: Inputs, worker: Worker, options: Options, manifest: Manifest, out
             record = inputs[outcome.number].record(outcome.result, outcome.number)
             show(journal.add(record, outcome.overlay) if journal else 0, record, outcome.result)
         progress.close()
-        _tell_summary(study)
+        tell_summary(study)
         if journal:
             if not journal.finished:
-                _write_reports(journal, study, reporter, options)
+                write_reports(journal, study, reporter, partial(read_again, options.colour_matrix))
                 journal.finish(overlays)
             tell(f"Report: {journal.path('report.html')}")
     return study
@@ -102,7 +97,8 @@ def _while_unchanged(outcomes: Iterable[Outcome], inputs: list[Input]) -> Iterat
         yield outcome
 
 
-def _tell_summary(study: Study) -> None:
+def tell_summary(study: Study) -> None:
+    """Prints the result of the whole run, and of each series."""
     several = len(study.series) > 1
     if several:
         tell(study.headline())
@@ -126,38 +122,5 @@ def _key(inputs: list[Input], options: Options, manifest: Manifest) -> str:
 
 def _progress(inputs: list[Input], options: Options) -> tqdm:
     """Returns a progress bar that appears after two seconds, and updates seldom in a log."""
-    every, total = options.every, 0
-    for contents in (source.contents for source in inputs):
-        spans = int((contents.duration_s or 0) / every.seconds) + 1 if every.seconds else contents.frames
-        total += min(spans, -(-contents.frames // every.frames))
+    total = sum(source.sampled_frames(options.every) for source in inputs)
     return tqdm(total=total, unit=" frames", delay=2, mininterval=0.2 if sys.stderr.isatty() else 10, leave=False)
-
-
-def _write_reports(journal: Journal, study: Study, reporter: Reporter, options: Options) -> None:
-    def result(point: Point) -> Result:
-        return journal.result(point.ref)
-
-    if any(source.contents.kind == "dicom" for series in study.series for source in series.sources.values()):
-        from ..reporting.dicom import write_derived  # pydicom is slow to load
-
-        with atomic(journal.path("dicom")) as folder:
-            folder.mkdir()
-            write_derived(study, result, reporter, folder)
-    for note in study.notes:
-        tell(note)
-    data = report_data(study, result, partial(_pictures, options), reporter)
-    summary = study.summary() | {"model": data["model"], "notice": NOTICE}
-    for name, text in {"summary.json": json.dumps(summary, indent=1), "report.html": report_html(data)}.items():
-        with atomic(journal.path(name)) as path:
-            path.write_text(text, encoding="utf-8")
-
-
-def _pictures(options: Options, series: Series, points: list[Point]) -> Iterator[tuple[Point, Frame]]:
-    """Reads the frames of those points again, since results keep no pixels. A file that has changed gives none."""
-    for number in {point.number for point in points}:
-        wanted, source = {point.frame: point for point in points if point.number == number}, series.sources[number]
-        times = {index: point.time_s for index, point in wanted.items()}
-        with suppress(InputError):
-            for frame in revisit_frames(source.path, times, options.colour_matrix) if source.stamp else ():
-                if not source.changed():
-                    yield wanted[frame.index], frame

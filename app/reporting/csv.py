@@ -1,7 +1,8 @@
 """Records as rows of a spreadsheet."""
 
+import csv
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TextIO
 
 from .reporter import Reporter
 
@@ -16,6 +17,12 @@ class Table:
     def __init__(self, reporter: Reporter, labels: Sequence[str]) -> None:
         self._reporter = reporter
         self.columns = [*_FIRST, *reporter.columns(labels), *_LAST]
+
+    def writer(self, file: TextIO) -> "csv.DictWriter[str]":
+        """Writes the header to a file, and returns the writer for what `row` gives."""
+        rows = csv.DictWriter(file, self.columns, extrasaction="ignore")
+        rows.writeheader()
+        return rows
 
     def row(self, record: dict[str, Any]) -> dict[str, Any]:
         """Returns a record's cells by column. It may hold more than the columns."""

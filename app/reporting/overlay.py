@@ -1,4 +1,4 @@
-"""A frame with its heat map, its regions and its caption, as one picture."""
+"""A frame with its outlines and its caption, as one picture."""
 
 import io
 from dataclasses import dataclass
@@ -11,9 +11,10 @@ import pymupdf_fonts
 from PIL import Image, ImageDraw, ImageFont
 
 from ...engine.frames import Frame
-from ...engine.io.pixels import Polygons, square_size
+from ...engine.io.pixels import square_size
 from ...engine.result import NOTICE, Result, Token
 from .reporter import Reporter
+from .text import as_sentences
 
 # Cool colours, since mucosa is red: one for each region, heaviest first.
 PALETTE = ((0, 229, 255), (170, 255, 90), (255, 240, 80), (150, 170, 255), (200, 255, 230))
@@ -47,29 +48,23 @@ def overlay_png(backdrop: Backdrop, result: Result, reporter: Reporter, note: st
     return file.getvalue()
 
 
-def draw_overlay(backdrop: Backdrop, result: Result, reporter: Reporter, note: str = "") -> Image.Image:
-    """Returns the frame with its heat map and outlines, above its caption. `note` opens the footer."""
-    picture, scale = backdrop.pixels.copy(), backdrop.scale
-
-    def outline(polygons: Polygons, colour: tuple[int, int, int], thickness: int = 1) -> None:
+def draw_outlines(picture: np.ndarray, scale: np.ndarray, result: Result, reporter: Reporter) -> None:
+    """Draws a result's outlines on an RGB or RGBA picture, `scale` times the frame's size. Nothing tints the tissue."""
+    lines = [(contour.polygons, contour.colour) for contour in reporter.contours(result)]
+    lines += [(reporter.outline(result, region), region_colour(index)) for index, region in enumerate(result.regions)]
+    thickness = max(round(max(picture.shape) / 640), 2)
+    for polygons, colour in lines:
         scaled = [((np.array(polygon) + 0.5) * scale).astype(np.int32) for polygon in polygons]
-        cv2.polylines(picture, scaled, True, colour, thickness, cv2.LINE_AA)
+        cv2.polylines(picture, scaled, True, (*colour, 255), thickness, cv2.LINE_AA)
 
-    # Where regions are lesions, the grade's map would tint other places than those that the words point to.
-    if result.heat is not None and result.field is not None and not result.observed:
-        left, top, right, bottom = (np.tile(scale, 2) * result.field).round().astype(int)
-        field = picture[top:bottom, left:right]
-        alpha = 0.25 * cv2.resize(result.heat, field.shape[1::-1])[..., None] ** 2
-        field[...] = field + alpha * (np.array(PALETTE[0], np.float32) - field)
-    for contour in reporter.contours(result):
-        outline(contour.polygons, contour.colour)
-    for index, region in enumerate(result.regions):
-        outline(region.polygons, _colour(index), 2 if index == 0 else 1)
 
+def draw_overlay(backdrop: Backdrop, result: Result, reporter: Reporter, note: str = "") -> Image.Image:
+    """Returns the frame with its outlines, above its caption. `note` opens the footer."""
+    picture = backdrop.pixels.copy()
+    draw_outlines(picture, backdrop.scale, result, reporter)
     width = max(picture.shape[1], _WIDTHS[0])
     words = result.tokens or _plain(result.caption or f"Unsuitable: {result.reason}")
-    remarks = reporter.remarks(result)
-    words = words + _plain(" ".join(f"{remark[0].upper()}{remark[1:]}." for remark in remarks))
+    words = words + _plain(as_sentences(reporter.phrases(result)))
     kinds = f"Outlines: {', '.join(dict.fromkeys(r.kind for r in result.regions))}. " if result.regions else ""
     panel = _panel(words, [*filter(None, [result.model.get("caveat")]), f"{note}{kinds}{NOTICE}"], width)
     canvas = Image.new("RGB", (width, picture.shape[0] + panel.height))
@@ -88,7 +83,8 @@ def _font(size: int) -> ImageFont.FreeTypeFont:
     return ImageFont.truetype(io.BytesIO(pymupdf_fonts.myfont("figo")), size)
 
 
-def _colour(region: int | None) -> tuple[int, int, int]:
+def region_colour(region: int | None) -> tuple[int, int, int]:
+    """Returns the colour of the region with that index, or of a word that has none."""
     return _WHITE if region is None else PALETTE[min(region, len(PALETTE) - 1)]
 
 
@@ -100,7 +96,7 @@ def _panel(words: list[Token], footer: list[str], width: int) -> Image.Image:
         text = word.text.strip()
         if x > _MARGIN and x + font.getlength(text) > width - _MARGIN:
             x, y = _MARGIN, y + leading
-        placed.append(((x, y), text, _colour(word.region)))
+        placed.append(((x, y), text, region_colour(word.region)))
         x += font.getlength(f"{text} ")
     panel = Image.new("RGB", (width, y + 2 * leading + _MARGIN + _FOOTER_LEADING * (len(footer) - 1)))
     draw = ImageDraw.Draw(panel)

@@ -3,7 +3,7 @@
 import re
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import groupby
@@ -53,8 +53,17 @@ class Plot:
 
     panels: Sequence[Panel]
     column: Callable[[list[Any]], dict[str, Any]]  # takes the judged points that share a column, and gives its values
-    highlight: Sequence[Point] = ()  # a run of points to shade
     legend: Sequence[tuple[str, str]] = ()  # each entry's CSS class and text
+
+
+@dataclass(frozen=True)
+class Episode(Generic[P]):
+    """A stretch of a recording that a report shades and shows a picture of."""
+
+    name: str
+    points: Sequence[P]
+    typical: P
+    style: Literal["worst", "severe", "lesser"]  # the last are not shaded
 
 
 @dataclass
@@ -69,6 +78,8 @@ class Series(Generic[P]):
     points: list[P] = field(default_factory=list)
     sources: dict[int, Input] = field(default_factory=dict)
     sampling: str | None = None  # as its records state it
+    kept: set[int] = field(default_factory=set)  # the `ref` of each frame that the operator kept
+    pictured: Container[int] | None = None  # and of each that has a picture, where frames cannot be read again
 
     def measure(self, point: Point, result: Result) -> P:
         """Returns the point with the family's measurements of that result added."""
@@ -78,6 +89,10 @@ class Series(Generic[P]):
     def key_frames(self) -> dict[P, str]:
         """The points that a report shows first, each with the reason."""
         return {}
+
+    def episodes(self) -> list[Episode[P]]:
+        """Returns a recording's episodes, the most important first."""
+        return []
 
     def findings(self) -> list[str]:
         """Returns the summary's sentences, for a series with a judged frame. They name no file.
@@ -158,16 +173,33 @@ class Series(Generic[P]):
             return "position_mm"
         return "time_s" if self.judged and all(point.time_s is not None for point in self.judged) else "frame"
 
-    def sample(self, limit: int) -> list[P]:
-        """Returns the key frames, then evenly spaced others up to `limit`.
+    def so_far(self) -> Self:
+        """Returns a copy whose summary may be read while frames are still being added to this one."""
+        return replace(self, points=list(self.points))
+
+    def with_pictures(self, points: Sequence[P]) -> Sequence[P]:
+        """Returns those of the points that have a picture, or all if none has."""
+        return points if self.pictured is None else [p for p in points if p.ref in self.pictured] or points
+
+    def sample(self, limit: int, first: Iterable[P] = ()) -> list[P]:
+        """Returns the key frames, then `first`, then others up to `limit`: evenly spaced, or the worst stills.
 
         Unsuitable frames are included only if all frames fit, or if none was judged.
         """
+        chosen = dict.fromkeys([*self.key_frames, *first])
         readable = [point for point in self.ordered if point.status != "error"]
         pool = self.judged if self.judged and len(readable) > limit else readable
-        others = [point for point in pool if point not in self.key_frames]
-        count = max(min(limit - len(self.key_frames), len(others)), 0)
-        return [*self.key_frames, *(others[at] for at in np.linspace(0, len(others) - 1, count).round().astype(int))]
+        others = [point for point in self.with_pictures(pool) if point not in chosen]
+        count = max(min(limit - len(chosen), len(others)), 0)
+        if self.recording or not self.judged:
+            others = [others[at] for at in np.linspace(0, len(others) - 1, count).round().astype(int)]
+        else:
+            others = sorted(others, key=self.sort_key, reverse=True)[:count]
+        return [*chosen, *others][: max(limit, 1)]
+
+    def sort_key(self, point: P) -> tuple[float, ...]:
+        """Returns a key by which a point sorts after milder ones. It compares with any series' `rank`."""
+        return (self.severity(point),) if point.status == "ok" else ()
 
     def title(self, point: P) -> str:
         """Returns where a point lies, in words: its file, or its position or time and its frame."""

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ...engine import Result
+from ...engine.result import NOTICE
 from ..batch.inputs import Input
 from .series import Series, coverage
 
@@ -28,6 +29,13 @@ class Study:
         study.statuses.update(point.status for point in series.points)
         return study
 
+    def so_far(self) -> "Study":
+        """Returns a copy whose summary may be read while frames are still being added to this one."""
+        study = Study(self._series_type, self.passed_over)
+        study._series = {key: series.so_far() for key, series in self._series.items()}
+        study.statuses = self.statuses.copy()
+        return study
+
     def add(self, result: Result, ref: int, number: int, source: Input) -> None:
         """Adds a frame's result to its series. The arguments are those of `Series.add`."""
         key = number if source.is_recording else (source.path.parent, source.contents.series)
@@ -41,6 +49,10 @@ class Study:
     @property
     def series(self) -> list[Series]:
         return list(self._series.values())
+
+    @property
+    def has_dicom(self) -> bool:
+        return any(source.contents.kind == "dicom" for series in self.series for source in series.sources.values())
 
     def worst_first(self) -> list[Series]:
         """Returns the series, with those that have no judged frame last."""
@@ -65,11 +77,13 @@ class Study:
         counts = "; ".join(f"{count:,} {why}" for why, count in reasons.most_common())
         return f"Files passed over: {counts}." if reasons else None
 
-    def summary(self) -> dict[str, Any]:
-        """Returns `summary.json`'s part on the frames."""
+    def summary(self, model: dict[str, Any]) -> dict[str, Any]:
+        """Returns what `summary.json` holds, given a record's `model`."""
         return {
             "headline": self.headline(),
             "series": [series.summary() for series in self.series],
             "passed_over": [{"source": str(path), "reason": why} for path, why in self.passed_over],
             "notes": self.notes,
+            "model": model,
+            "notice": NOTICE,
         }

@@ -12,7 +12,7 @@ def as_text(result: Result, reporter: Reporter, name: str | None = None) -> str:
     when = "" if result.time_s is None else f", {clock(result.time_s)}"
     lines = [(name or result.source or "") + (f" [frame {result.frame}{when}]" if result.frame or when else "")]
     if result.status == "ok":
-        details = [*reporter.details(result), *reporter.remarks(result), _regions(result)]
+        details = [*reporter.details(result), *reporter.phrases(result), _regions(result)]
         details.append(f"{result.timing_ms.get('total', 0):.0f} ms")
         lines += [f"  {result.caption}", "  " + " | ".join(details)]
     else:

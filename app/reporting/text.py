@@ -1,7 +1,7 @@
 """Formatting for numbers and names, and messages on standard error."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from ...engine import Captioner
 from ...engine.result import NOTICE
@@ -15,6 +15,11 @@ def printable(text: str) -> str:
 def as_phrase(sentence: str) -> str:
     """Returns a sentence with no capital and no full stop, as remarks are."""
     return sentence[0].lower() + sentence[1:].rstrip(".")
+
+
+def as_sentences(phrases: Iterable[str]) -> str:
+    """Returns remarks as sentences."""
+    return " ".join(f"{phrase[0].upper()}{phrase[1:]}." for phrase in phrases)
 
 
 def clock(seconds: float) -> str:

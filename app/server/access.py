@@ -31,4 +31,6 @@ class Access:
             scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
             if scheme.lower() != b"bearer" or not hmac.compare_digest(token.strip(), self.token):
                 sentence = "Send the server's token, as `Authorization: Bearer TOKEN`."
+                if scheme.lower() == b"bearer" and token.strip():
+                    sentence = "That token is not the server's."
                 raise HTTPException(401, sentence, {"WWW-Authenticate": "Bearer"})

@@ -21,13 +21,14 @@ from . import schema
 from .access import Access
 from .admission import Admission, Limits
 from .answer import Answer, Job, Pools
-from .inference import JSON_LENGTH, VERSION, Inference, model_config, model_metadata
+from .kserve.inference import JSON_LENGTH, VERSION, Inference, model_config, model_metadata
+from .kserve.statistics import Statistics
 from .metrics import Metrics
 from .page import page_html
-from .replies import refusal, reply
+from .page.study import MAX_FILES, UploadedStudy
+from .replies import page_reply, refusal, reply
 from .service import Service
-from .statistics import Statistics
-from .uploads import Choices, Upload, read_upload
+from .uploads import Choices, Upload, read_upload, read_uploads
 
 
 class CaptionChoices(Choices):
@@ -38,7 +39,7 @@ def application(captioner: Captioner, limits: Limits, access: Access) -> ASGIApp
     """Returns the ASGI application that serves a loaded model."""
     service = Service(captioner, limits, Metrics())
     pools = Pools(captioner.concurrency)
-    page = page_html(captioner, bool(access.token))
+    page = page_html(captioner, limits, bool(access.token))
     app = FastAPI(
         title="lesioncap",
         description=NOTICE,
@@ -67,15 +68,22 @@ def application(captioner: Captioner, limits: Limits, access: Access) -> ASGIApp
             return answer(upload, lambda *given: map(msgspec.json.encode, service.events(upload, *given)))
         return answer(upload, lambda *given: reply(service.records(upload, *given)))
 
-    @app.post("/v1/report", openapi_extra=schema.UPLOAD)
-    async def report(request: Request, choices: Annotated[Choices, Query()]) -> Response:
-        """The data that the page draws its report from."""
-        upload = await read_upload(request, choices)
-        return answer(upload, lambda *given: reply(service.report(upload, *given)))
+    @app.post("/v1/report", openapi_extra=schema.UPLOAD, responses=schema.REPORT)
+    async def report(request: Request, choices: Annotated[CaptionChoices, Query()]) -> Response:
+        """The data that the page draws its report from, for one file or a form of several."""
+        uploads = await read_uploads(request, choices, MAX_FILES)
+
+        def plan() -> Job:
+            study = UploadedStudy(service, uploads)
+            if choices.stream:
+                return Job(study.total > 1, lambda cancel: map(msgspec.json.encode, study.events(cancel)))
+            return Job(study.total > 1, lambda cancel: reply(study.report(cancel)))
+
+        return Answer(pools, plan)
 
     @app.get("/", response_class=HTMLResponse)
     async def home() -> Response:
-        return HTMLResponse(page, headers={"Content-Security-Policy": "frame-ancestors 'none'"})
+        return page_reply(page)
 
     @app.get("/metrics", response_class=PlainTextResponse)
     async def metrics() -> Response:

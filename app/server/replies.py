@@ -8,7 +8,7 @@ import msgspec
 from fastapi.exceptions import RequestValidationError
 from pydantic import ValidationError
 from starlette.exceptions import HTTPException
-from starlette.responses import Response
+from starlette.responses import HTMLResponse, Response
 
 from ...engine import Cancelled, InputError, LesioncapError, TimedOut
 from ..reporting.text import printable, tell
@@ -21,6 +21,11 @@ class Problem:
 
 def reply(content: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
     return Response(msgspec.json.encode(content), status, headers, "application/json")
+
+
+def page_reply(html: str) -> Response:
+    """Returns a page that no other site may frame."""
+    return HTMLResponse(html, headers={"Content-Security-Policy": "frame-ancestors 'none'"})
 
 
 def refusal(error: Exception) -> Response:

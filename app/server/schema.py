@@ -7,7 +7,7 @@ from fastapi import FastAPI
 
 from ...engine import Result
 from .answer import NDJSON
-from .inference import InferenceRequest
+from .kserve.inference import InferenceRequest
 from .replies import Problem
 from .uploads import FORM
 
@@ -31,6 +31,12 @@ RECORDS: dict[int | str, Any] = {
     200: _content(
         {"application/json": {"anyOf": [_RECORD, {"type": "array", "items": _RECORD}]}, NDJSON: {}},
         description="The record, or a list of them. Streamed, each line holds a `token`, a `record` or an `error`.",
+    )
+}
+REPORT: dict[int | str, Any] = {
+    200: _content(
+        {"application/json": {}, NDJSON: {}},
+        description="The report's data. Streamed, each line holds `progress`, the `report`, its `files` or an `error`.",
     )
 }
 

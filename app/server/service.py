@@ -11,15 +11,11 @@ from typing import Any
 from starlette.exceptions import HTTPException
 
 from ...engine import Captioner, Frame, InputError, Result, Token
-from ...engine.frames import READABLE, open_frames, read_contents, revisit_frames
+from ...engine.frames import READABLE, open_frames, read_contents
 from ...engine.io.images import open_image
 from ...engine.io.records import Contents
 from ...engine.io.signatures import kind_of
 from ..batch.inputs import Input
-from ..families.registry import REPORTERS
-from ..reporting.html import report_data
-from ..reporting.series import Point, Series
-from ..reporting.study import Study
 from .admission import Limits
 from .metrics import Metrics
 from .uploads import Upload
@@ -44,23 +40,6 @@ class Service:
         for item in self._items(upload, source, cancel, tokens=True):
             yield {"token": item} if isinstance(item, Token) else {"record": source.record(item)}
 
-    def report(self, upload: Upload, source: Input, cancel: threading.Event) -> dict[str, Any]:
-        """Returns the data of the upload's HTML report."""
-        reporter = REPORTERS[self.captioner.bundle.manifest.family]
-        study = Study(reporter.series_type)
-        results = self._results(upload, source, cancel)
-        for ref, result in enumerate(results):
-            study.add(result, ref, 0, source)
-
-        def pictures(_: Series, points: list[Point]) -> Iterable[tuple[Point, Frame]]:
-            assert isinstance(upload.file, bytes)
-            wanted = {point.frame: point for point in points}
-            times = {index: point.time_s for index, point in wanted.items()}
-            frames = revisit_frames(upload.file, times, upload.choices.colour_matrix)
-            return ((wanted[frame.index], frame) for frame in frames)
-
-        return report_data(study, lambda point: results[point.ref], pictures, reporter)
-
     def _results(self, upload: Upload, source: Input, cancel: threading.Event) -> list[Result]:
         return [item for item in self._items(upload, source, cancel) if isinstance(item, Result)]
 
@@ -70,7 +49,7 @@ class Service:
         options, captioner = upload.options, self.captioner
         options["cancel"] = cancel
         frames = map(
-            self._allowed, open_frames(upload.file, every=upload.every, colour_matrix=upload.choices.colour_matrix)
+            self.allowed, open_frames(upload.file, every=upload.every, colour_matrix=upload.choices.colour_matrix)
         )
         items: Iterable[Token | Result]
         if source.contents.frames > 1:
@@ -88,12 +67,20 @@ class Service:
 
     def inspect(self, upload: Upload) -> Input:
         """Reads the upload's headers, and refuses one that is over a limit before any pixel is decoded."""
-        if upload.mask is not None and self._contents(upload.mask, "mask") is not _STILL:
-            raise InputError("The mask must be one image, such as a PNG.")
+        self.check_mask(upload.mask)
         if isinstance(upload.file, bytes):
             return Input(_NAME, self._contents(upload.file, "upload"))
         self._check(upload.file.shape[0] * upload.file.shape[1], 1)
         return Input(_NAME, _STILL)
+
+    def check_mask(self, mask: bytes | None) -> None:
+        if mask is not None and self._contents(mask, "mask") is not _STILL:
+            raise InputError("The mask must be one image, such as a PNG.")
+
+    def check_header(self, source: Input) -> None:
+        """Refuses an image whose header is over a limit. Other files are held to them frame by frame."""
+        if source.data and source.contents.kind == "image":
+            self._contents(source.data, "upload")
 
     def _contents(self, data: bytes, name: str) -> Contents:
         if (kind := kind_of(io.BytesIO(data))) is None:
@@ -114,9 +101,12 @@ class Service:
         self._check(0, contents.frames)
         return contents
 
-    def _allowed(self, frame: Frame) -> Frame:
-        """Returns a decoded frame if it is within the limits, which a header may have understated."""
-        self._check(frame.pixels.shape[0] * frame.pixels.shape[1], frame.index + 1)
+    def allowed(self, frame: Frame, number: int | None = None) -> Frame:
+        """Returns a decoded frame if it is within the limits, which a header may have understated.
+
+        `number` is how many frames it makes. By default, those that sampling left out count too.
+        """
+        self._check(frame.pixels.shape[0] * frame.pixels.shape[1], number or frame.index + 1)
         return frame
 
     def _check(self, pixels: int, frames: int) -> None:

@@ -3,9 +3,7 @@
 import sys
 import time
 from argparse import ArgumentTypeError
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeVar
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field
@@ -15,14 +13,14 @@ from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import Request
 
 from ...engine import InputError
+from ...engine.frames import NamedBytes
 from ...engine.io.records import ColourMatrix
 from ...engine.options import Options
 from ...engine.sampling import EVERY_FRAME, Every
 from .. import values
 
 FORM = "multipart/form-data"
-
-T = TypeVar("T")
+_LONGEST_NAME = 1000
 
 
 class Choices(BaseModel):
@@ -47,31 +45,24 @@ class Upload:
 
     @property
     def every(self) -> Every:
-        return _parsed(values.every, self.choices.every) if self.choices.every else EVERY_FRAME
+        try:
+            return values.every(self.choices.every) if self.choices.every else EVERY_FRAME
+        except ArgumentTypeError as error:
+            raise InputError(f"{error}.") from None
 
     @property
     def options(self) -> Options:
         chosen = self.choices
-        pairs = [_parsed(values.finding, pair) for pair in chosen.findings.split(",") if pair.strip()]
-        if len(dict(pairs)) < len(pairs):
-            raise InputError("Give each finding once.")
         return Options(
             beams=chosen.beams,
             min_tokens=chosen.min_tokens,
             max_tokens=chosen.max_tokens,
             drafts=chosen.drafts,
             mm_per_pixel=chosen.mm_per_pixel,
-            findings=dict(pairs) or None,
+            findings=values.parse_findings(chosen.findings),
             mask=self.mask,
             timeout=self.deadline and max(self.deadline - time.monotonic(), 1e-6),
         )
-
-
-def _parsed(parse: Callable[[str], T], text: str) -> T:
-    try:
-        return parse(text)
-    except ArgumentTypeError as error:
-        raise InputError(f"{error}.") from None
 
 
 class _Form(MultiPartParser):
@@ -84,18 +75,35 @@ class _Form(MultiPartParser):
 
 async def read_upload(request: Request, choices: Choices) -> Upload:
     """Reads a request's body, whether it is the file itself or a form."""
+    (upload,) = await read_uploads(request, choices, 1, named=False)
+    return upload
+
+
+async def read_uploads(request: Request, choices: Choices, most: int, named: bool = True) -> list[Upload]:
+    """Reads a body of up to `most` files. With `named`, each keeps the name that the form gives it."""
+
+    def content(data: bytes, name: str | None) -> bytes:
+        return NamedBytes.of((name or "upload")[-_LONGEST_NAME:], data) if named else data
+
     if not request.headers.get("content-type", "").lower().startswith(FORM):
-        return Upload(await request.body(), None, choices)
-    parser = _Form(request.headers, request.stream(), max_files=2, max_fields=2, max_part_size=10_000)
+        return [Upload(content(await request.body(), None), None, choices)]
+    parser = _Form(request.headers, request.stream(), max_files=most + 1, max_fields=2, max_part_size=10_000)
     try:
         form = await parser.parse()
     except MultiPartException as error:
         raise HTTPException(400, f"The form cannot be read: {error.message.lower()}") from None
     if not parser.ended:
         raise HTTPException(400, "The form is truncated.")
-    file, mask, findings = form.get("file"), form.get("mask"), form.get("findings", choices.findings)
-    known = len(form.multi_items()) == len(form.keys() & {"file", "mask", "findings"})
-    if not (known and isinstance(file, UploadFile) and isinstance(findings, str)) or isinstance(mask, str):
-        raise InputError("A form holds one file named `file`, and may add a file `mask` and a text `findings`.")
+    files = [file for file in form.getlist("file") if isinstance(file, UploadFile)]
+    mask, findings = form.get("mask"), form.get("findings", choices.findings)
+    known = len(form.multi_items()) == len(files) + len(form.keys() & {"mask", "findings"})
+    if not (known and 0 < len(files) <= most and isinstance(findings, str)) or isinstance(mask, str):
+        wanted = "one file" if most == 1 else f"up to {most:,} files"
+        raise InputError(f"A form holds {wanted} named `file`, and may add a file `mask` and a text `findings`.")
     choices = choices.model_copy(update={"findings": findings})
-    return Upload(await file.read(), await mask.read() if mask else None, choices)
+    mask_file = content(await mask.read(), mask.filename) if mask else None
+    uploads = []
+    for file in files:
+        uploads.append(Upload(content(await file.read(), file.filename), mask_file, choices))
+        await file.close()
+    return uploads

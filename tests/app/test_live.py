@@ -4,16 +4,24 @@ import time
 import numpy as np
 import pytest
 from clinical import graded, shades, write_video
-from lesioncap.app.cli import caption, live
+from lesioncap.app.cli import caption
 from lesioncap.app.cli.main import main
+from lesioncap.app.families.colitis.summary import GradeSeries
+from lesioncap.app.live import sources
+from lesioncap.app.live.latency import Latencies
+from lesioncap.app.live.timeline import Timeline
+from lesioncap.engine import Frame
 
 
 @pytest.fixture
 def slow_model(mini, monkeypatch):
     """It takes 60 ms, and its caption is the frame's shade."""
+    caption_many = mini.caption_many
 
     def caption_slowly(frames, **_):
         (frame,) = frames
+        if not isinstance(frame, Frame):
+            return caption_many(iter([frame]))
         time.sleep(0.06)
         result = graded(frame.index, "2", frame.time_s, frame.source)
         return [type(result)(**vars(result) | {"caption": str(frame.pixels[0, 0].tolist())})]
@@ -51,7 +59,7 @@ def test_a_camera_is_read_as_rgb_until_it_fails(slow_model, monkeypatch, capsys)
         def release(self):
             Camera.released = True
 
-    monkeypatch.setattr(live.cv2, "VideoCapture", Camera)
+    monkeypatch.setattr(sources.cv2, "VideoCapture", Camera)
     assert main(["live", "0"]) == main(["live", "/dev/video1"]) == 1
     out, err = capsys.readouterr()
     assert "[3, 2, 1]" in out and "steady grade: MES 2" in out and Camera.released
@@ -59,7 +67,23 @@ def test_a_camera_is_read_as_rgb_until_it_fails(slow_model, monkeypatch, capsys)
 
 
 def test_percentiles_are_by_nearest_rank():
-    latencies = live.Latencies()
+    latencies = Latencies()
     for milliseconds in range(200, 0, -1):
         latencies.add(milliseconds)
     assert str(latencies) == "latency p50 100 ms, p95 190 ms, p99 198 ms"
+
+
+def test_a_timeline_stays_bounded_and_keeps_a_short_severe_stretch():
+    timeline = Timeline(GradeSeries)
+    for at in range(3 * 3600):
+        timeline.add(graded(at, "3" if 3000 <= at < 3006 or at % 300 == 1 else "0-1", at / 3))
+    columns = timeline.plot()["columns"]
+    assert 100 < len(columns) <= 300 and columns[-1]["x"] > 3500
+    assert [round(column["x"], -2) for column in columns if column["smoothed"] == 2] == [1000]
+
+
+@pytest.mark.parametrize(
+    "typed", ["rtsp://nurse:s3cr@t/x@scope:554/a?key=s3cr", "RTSP://scope:554/s3cr", "rtsps://nurse:s3cr@scope:554"]
+)
+def test_an_address_is_named_without_its_secrets(typed):
+    assert sources.LiveSource(typed).name == "rtsp://scope:554"

@@ -157,7 +157,8 @@ def test_options_reach_the_frames_and_bad_ones_write_nothing(tmp_path, frames, m
     assert frame.findings == {"ulceration": "yes"}
 
 
-def test_a_long_run_keeps_a_few_numbers_a_frame_and_its_report_stays_small(tmp_path):
+def test_a_long_run_keeps_a_few_numbers_a_frame_and_its_report_stays_small(tmp_path, monkeypatch):
+    monkeypatch.setattr("lesioncap.app.reporting.html.data.MAX_PICTURES", 24)  # which both runs' episodes then fill
     video, peaks = write_video(tmp_path / "v.mkv", shades(3)), []
     for count in (10, 500, 2500):  # the first loads the libraries
         results = (graded(at, ("0-1", "2", "3", None)[at // 70 % 4], at / 10, str(video)) for at in range(count))

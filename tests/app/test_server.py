@@ -8,46 +8,22 @@ import subprocess
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 
 import httpx
 import numpy as np
 import pytest
-import uvicorn
+from browsing import TOKEN, running
 from clinical import shades, write_dicom, write_video
 from hosting import braked, encoded, eventually, untimed
 from lesioncap.app.cli.main import main
-from lesioncap.app.server import Access, Limits, application
 from lesioncap.benchmarks.serving import served
 from lesioncap.engine import Captioner, ModelError
 from lesioncap.engine.io import images
 from PIL import Image
-from playwright.sync_api import expect
 from prometheus_client.parser import text_string_to_metric_families
 
-LIMITS, TOKEN, INFER = Limits(requests=4, bytes=4_000_000, frames=5, seconds=120), "s" * 20, "/v2/models/lux-mini/infer"
-
-
-@pytest.fixture(scope="module")
-def engine():
-    with Captioner.load(device="cpu", threads=1) as captioner:
-        yield captioner
-
-
-@contextmanager
-def running(engine, token="", **limits):
-    app = application(engine, replace(LIMITS, **limits), Access(token, ["scope.example"]))
-    server = uvicorn.Server(uvicorn.Config(app, lifespan="off", log_config=None))
-    with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor(1) as pool:
-        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
-        pool.submit(server.run, [listener])
-        try:
-            with httpx.Client(base_url=url, timeout=60, trust_env=False) as client:
-                yield client
-        finally:
-            server.should_exit = True
+INFER = "/v2/models/lux-mini/infer"
 
 
 @pytest.fixture(scope="module")
@@ -339,35 +315,6 @@ def test_schemathesis_finds_no_server_error(client, tmp_path):
     done = subprocess.run([*command, f"{client.base_url}/openapi.json", *options], cwd=tmp_path, capture_output=True)
     assert done.returncode == 0, done.stdout.decode()
     assert metric(client, "requests_total") > before + 100 and not metric(client, "requests_total", code="500")
-
-
-def test_the_page_reports_on_a_frame_and_a_dropped_clip(browser, engine, files, records, clip):
-    page, faults, asked = browser.new_page(), [], []
-    page.set_default_timeout(60_000)
-    page.on("pageerror", faults.append)
-    page.on("console", lambda message: "status of 4" in message.text or faults.append(message.text))
-    page.on("request", lambda request: asked.append(request.url))
-    with running(engine, TOKEN) as client:
-        page.goto(str(client.base_url))
-        page.set_input_files("#file", {"name": "<b>a.jpg", "mimeType": "image/jpeg", "buffer": files[0]})
-        assert page.inner_text("#status.failed") == "Enter the server's token." and page.is_hidden("#findings")
-        page.fill("#token", TOKEN)
-        page.press("#token", "Tab")
-        assert page.inner_text(".caption") == records[0]["caption"] and page.inner_text("h2") == "<b>a.jpg"
-        page.locator(".caption [data-region]").first.hover()
-        assert page.locator(".picture path.lit").count() == 1
-        drop = """([name, data]) => {
-            const dataTransfer = new DataTransfer();
-            dataTransfer.items.add(new File([Uint8Array.from(atob(data), (c) => c.charCodeAt(0))], name));
-            document.dispatchEvent(new DragEvent("drop", { dataTransfer }));
-        }"""
-        page.evaluate(drop, [clip.name, base64.b64encode(clip.read_bytes()).decode()])
-        expect(page.locator(".card image")).to_have_count(5, timeout=60_000)
-        assert page.locator(".plot").count() == 1
-        page.evaluate(drop, ["notes.txt", "eA=="])
-        assert page.inner_text("#status.failed").startswith("The upload is not a JPEG")
-        page.close()
-    assert not faults and all(url.startswith(str(client.base_url)) and "Secretname" not in url for url in asked)
 
 
 def test_a_still_goes_before_the_clips_that_came_first(engine, files, clip):

@@ -134,7 +134,7 @@ def test_files_that_name_no_one_share_no_study(caption, frames):
     assert len({dcmread(path).StudyInstanceUID for path in Path("out/dicom").iterdir()}) == 2
 
 
-@pytest.mark.parametrize("when", ["caption_many", "_write_reports"])
+@pytest.mark.parametrize("when", ["caption_many", "write_reports"])
 def test_a_file_replaced_during_the_run_gets_no_report(when, caption, mini, frames, monkeypatch):
     path = write_dicom(Path("IM1.dcm"), frames[:1])
     owner, before = (mini if when == "caption_many" else run), path.stat()

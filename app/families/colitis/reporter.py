@@ -17,6 +17,8 @@ _OBSERVED = {f"observed_{name.replace(' ', '_')}": name for name in LEVELS}
 
 class ColitisReporter(Reporter):
     series_type = GradeSeries
+    subject = "colonoscopy frames"
+    glossary = "MES is the Mayo endoscopic subscore: 0 is normal, 1 mild, 2 moderate and 3 severe."
 
     def grade_name(self, label: str) -> str:
         return f"MES {label}"

@@ -11,7 +11,7 @@ from msgspec.structs import asdict
 
 from ....engine import Result
 from ....engine.families.colitis.observed import LESIONS, LEVELS
-from ...reporting.series import Panel, Plot, Point, Series
+from ...reporting.series import Episode, Panel, Plot, Point, Series
 from ...reporting.smoothing import STALE_S, smooth_recording
 from ...reporting.text import clock
 
@@ -123,6 +123,9 @@ class GradeSeries(Series[GradePoint]):
     def rank(self) -> tuple[float, ...]:
         return self._leading_rank(), self.highest[0].rank, self.severity(self.highest[0])
 
+    def sort_key(self, point: GradePoint) -> tuple[float, ...]:
+        return (point.rank, point.rank, self.severity(point)) if point.status == "ok" else ()
+
     def result(self) -> str:
         leading, highest = self._leading_rank(), self.highest[0].rank
         return f"MES {self.labels[leading]}" + (f", briefly MES {self.labels[highest]}" if highest > leading else "")
@@ -148,21 +151,47 @@ class GradeSeries(Series[GradePoint]):
     @cached_property
     def key_frames(self) -> dict[GradePoint, str]:
         if not self.worst:
-            return dict.fromkeys(self.highest[:KEY_FRAMES], "highest grade")
+            return dict.fromkeys(self.with_pictures(self.highest)[:KEY_FRAMES], "highest grade")
         # The most severe of each third, so that they are not three copies of one view.
-        typical = [point for point in self.worst.points if point.rank == self.labels.index(self.worst.label)]
+        rank = self.labels.index(self.worst.label)
+        typical = self.with_pictures([point for point in self.worst.points if point.rank == rank])
         keys = {}
         for _, third in groupby(enumerate(typical), key=lambda pair: KEY_FRAMES * pair[0] // len(typical)):
-            keys[max((point for _, point in third), key=self.severity)] = "worst sustained segment"
+            keys[self._typical([point for _, point in third])] = "worst sustained segment"
         if self.highest[0].rank != typical[0].rank:
             keys[self.highest[0]] = "highest grade, not sustained"
         return keys
+
+    def _typical(self, points: Sequence[GradePoint]) -> GradePoint:
+        return max(self.with_pictures(points), key=self.severity)
+
+    def episodes(self) -> list[Episode[GradePoint]]:
+        """Those of each grade but the mildest. The worst sustained segment comes first, then the longest."""
+        if not (self.recording and self.judged):
+            return []
+        found, leading = [], self._leading_rank()
+        if self.worst:
+            typical = next(iter(self.key_frames))
+            found.append(Episode("worst sustained segment", self.worst.points, typical, "worst"))
+        for rank in reversed(range(1, len(self.labels))):
+            for _, points in sorted(self._episodes(self.smoothed, rank), key=lambda pair: -pair[0]):
+                own = [point for point in points if point.rank == rank]
+                if own and not (rank == leading and self.worst and points[0] in self.worst.points):
+                    name = f"episode of MES {self.labels[rank]}"
+                    found.append(Episode(name, points, self._typical(own), "severe" if rank >= leading else "lesser"))
+        return found
+
+    def _frames(self, count: int) -> str:
+        """Returns in how many frames something was seen, unless there is only one."""
+        return f" in {count:,} of {len(self.judged):,} frames" if len(self.judged) > 1 else ""
 
     def _grade_seen(self) -> str:
         """Returns the first sentence: the grade that leads, and any higher one that did not last."""
         top, total = self.highest[0], len(self.judged)
         highest = f"MES {self.labels[top.rank]}, in {len(self.highest):,} of {total:,} frames"
-        if not self.worst or total == 1:
+        if total == 1:
+            return f"Grade: MES {self.labels[top.rank]}."
+        if not self.worst:
             return f"Highest grade: {highest}."
         first, last = self.worst.points[0], self.worst.points[-1]
         start, end = (f"frame {p.frame}" if self.axis == "frame" else clock(self._seconds(p)) for p in (first, last))
@@ -172,12 +201,11 @@ class GradeSeries(Series[GradePoint]):
         return f"{sentence}, and briefly {highest}." if top.rank > self._leading_rank() else f"{sentence}."
 
     def findings(self) -> list[str]:
-        found, total = [self._grade_seen()], len(self.judged)
-        found += self._findings_seen()
+        found = [self._grade_seen(), *self._findings_seen()]
         if conflicting := sum(point.conflicting for point in self.judged):
-            found.append(f"The grade and the findings disagree in {conflicting:,} of {total:,} frames.")
+            found.append(f"The grade and the findings disagree{self._frames(conflicting)}.")
         for supplied, count in Counter(point.supplied for point in self.judged if point.supplied).items():
-            found.append(f"The supplied grade, MES {supplied}, differs in {count:,} of {total:,} frames.")
+            found.append(f"The supplied grade, MES {supplied}, differs{self._frames(count)}.")
         return found
 
     @cached_property
@@ -192,16 +220,12 @@ class GradeSeries(Series[GradePoint]):
         total = len(self.judged)
         lesions: list[str] = []
         others: list[str] = []
-
-        def frames(count: int) -> str:
-            return f" in {count:,} of {total:,} frames" if total > 1 else ""
-
         for name, counts in reversed(self.observed.items()):
             seen = [level for level in reversed(LEVELS[name][1:]) if counts[level]]
             if name in LESIONS:
-                lesions += [_LESION_NAMES.get(x, x) + frames(counts[x]) for x in seen] or [f"no {name} seen"]
+                lesions += [_LESION_NAMES.get(x, x) + self._frames(counts[x]) for x in seen] or [f"no {name} seen"]
             elif seen:
-                others.insert(0, f"{seen[0]} {name}{frames(counts[seen[0]])}")
+                others.insert(0, f"{seen[0]} {name}{self._frames(counts[seen[0]])}")
         parts = (("Lesions", lesions), ("Mucosa, at its worst" if total > 1 else "Mucosa", others))
         return [f"{title}: {'; '.join(phrases)}." for title, phrases in parts if phrases]
 
@@ -223,8 +247,6 @@ class GradeSeries(Series[GradePoint]):
         if self.recording:
             smoothed = {point.ref: rank for point, rank in zip(self.judged, self.smoothed, strict=True)}
             legend += [("raw", "Each frame"), ("smoothed", "Smoothed grade")]
-        if self.worst:
-            legend.append(("segment", "Worst sustained segment"))
 
         def column(points: list[GradePoint]) -> dict[str, Any]:
             line = max(smoothed[point.ref] for point in points) if smoothed else None
@@ -232,4 +254,4 @@ class GradeSeries(Series[GradePoint]):
 
         ticks = [(rank, f"MES {label}") for rank, label in enumerate(self.labels)]
         panel = Panel("Grade", "smoothed", -0.4, len(self.labels) - 0.6, ticks, stepped=True)
-        return Plot([panel], column, self.worst.points if self.worst else (), legend)
+        return Plot([panel], column, legend)

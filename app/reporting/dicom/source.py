@@ -8,7 +8,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime, tzinfo
 from importlib.metadata import version
-from pathlib import Path
 from typing import Any
 
 from pydicom import Dataset, uid
@@ -74,7 +73,7 @@ def read_source(source: Input, identities: Identities) -> Source:
     """Reads a DICOM input's header again. Raises `InputError` unless it is still the file that was captioned."""
     changed = InputError("it changed while the run went on")
     try:
-        with source.path.open("rb") as file:
+        with source.open() as file:
             dicom = DicomFile(file)
     except OSError:
         raise changed from None
@@ -93,9 +92,9 @@ def read_source(source: Input, identities: Identities) -> Source:
     return Source(study, lost, dicom.sop_class, instance, series, (header.Rows, header.Columns), dicom.count, lossy)
 
 
-def save(made: Dataset, path: Path) -> None:
-    """Writes a derived object. UTF-8 is declared only where a name needs it, since older archives refuse it."""
+def encoded(made: Dataset) -> bytes:
+    """Returns a derived object's file. UTF-8 is declared only where a name needs it, since older archives refuse it."""
     if not all(str(element.value).isascii() for element in made.iterall() if element.VR in CUSTOMIZABLE_CHARSET_VR):
         made.SpecificCharacterSet = "ISO_IR 192"
-    made.save_as(file := io.BytesIO(), enforce_file_format=True)  # pydicom would drop the error number of a full disk
-    path.write_bytes(file.getbuffer())
+    made.save_as(file := io.BytesIO(), enforce_file_format=True)
+    return file.getvalue()

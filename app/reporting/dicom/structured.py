@@ -99,7 +99,7 @@ def _group(name: str, model: str, reference: Dataset, items: list[Dataset]) -> D
 
 def _frame_items(source: Source, result: Result, reporter: Reporter) -> list[Dataset]:
     items = [text_item(codes.DCM.Finding, result.caption or f"Unsuitable: {result.reason}")]
-    items += [text_item(codes.DCM.Comment, remark) for remark in reporter.remarks(result)]
+    items += [text_item(codes.DCM.Comment, remark) for remark in reporter.phrases(result)]
     items += reporter.dicom().measurements(result)
     for region in result.regions:
         name = Code(region.kind.upper(), SCHEME, f"Outline of {region.kind}")

@@ -1,28 +1,25 @@
-"""What a report shows, as JSON. Its size is bounded, but for a line on each series."""
+"""What a report shows, as JSON. Its size is bounded."""
 
-import base64
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import asdict
-from itertools import groupby, islice, pairwise
-from statistics import median
+from datetime import datetime
+from itertools import islice
 from typing import Any
-
-import cv2
 
 from ....engine import Result
 from ....engine.frames import Frame, Unreadable
 from ....engine.result import NOTICE
-from ..overlay import Backdrop
 from ..reporter import Reporter
 from ..series import Point, Series
 from ..study import Study
 from ..text import printable
+from .card import card, picture
+from .listing import listing
+from .plot import plot_data, x_of
 
-MAX_SERIES, MAX_PICTURES, MAX_PROBLEMS = 20, 60, 100
-_PER_RECORDING = 12  # pictures
-_COLUMNS = 400  # of a plot
-_GAP_STEPS = 4  # a longer wait for a frame, in usual steps, is a gap
-_WIDTHS = (1, 640)
+MAX_SERIES, MAX_PICTURES, MAX_PROBLEMS = 50, 200, 100
+_PICTURE_BYTES = 14_000_000  # of them all, which base64 makes a third more
+_SPACED = 24  # pictures along a recording, besides its key frames, its episodes and those that were kept
+_UNJUDGED = 3  # pictures of a recording that has no judged frame
 
 Lookup = Callable[[Point], Result]
 Pictures = Callable[[Series, list[Point]], Iterable[tuple[Point, Frame]]]
@@ -42,107 +39,78 @@ def report_of(
     return report_data(Study.of(series), lambda point: results[point.ref], pictures, reporter)
 
 
+def about(model: dict[str, Any], reporter: Reporter) -> dict[str, Any]:
+    """Returns what heads every page, given a record's `model`."""
+    return {"notice": NOTICE, "model": model, "glossary": reporter.glossary}
+
+
 def report_data(study: Study, result: Lookup, pictures: Pictures, reporter: Reporter) -> dict[str, Any]:
-    """Returns the data that report.js draws.
+    """Returns the data that viewer/report.js draws.
 
     `result` finds a point's whole result, and `pictures` reads the frames of the few points that are shown.
     """
     ranked = study.worst_first()
-    shown = [series for series in ranked if any(point.status != "error" for point in series.points)][:MAX_SERIES]
+    readable = [series for series in ranked if any(point.status != "error" for point in series.points)]
+    selections = _select(readable[:MAX_SERIES])
+    most_bytes = _PICTURE_BYTES // max(sum(len(selection.points) for selection in selections), 1)
     points = [point for series in study.series for point in series.points]
     errors = islice((point for point in points if point.status == "error"), MAX_PROBLEMS)
-    share = MAX_PICTURES // max(len(shown), 1)
-    return {
-        "notice": NOTICE,
-        "model": result(points[0]).model if points else {},
+    others = f" and {len(ranked) - 1:,} more" if len(ranked) > 1 else ""
+    return about(result(points[0]).model if points else {}, reporter) | {
+        "name": printable(ranked[0].name + others) if ranked else "",
+        "created": f"{datetime.now().astimezone():%Y-%m-%d %H:%M %z}",
         "frames": study.statuses,
         "headline": printable(study.headline()),
-        "listed": [_listed(series) for series in ranked],
-        "series": [_series(series, share, result, pictures, reporter) for series in shown],
+        "series_count": len(ranked),
+        "list": listing(study, result, reporter),
+        "series": [selection.data(result, pictures, reporter, most_bytes) for selection in selections],
         "problems": [printable(result(point).reason or "") for point in errors],
         "notes": [printable(note) for note in (study.passed_over_in_words(), *study.notes[:MAX_PROBLEMS]) if note],
     }
 
 
-def _listed(series: Series) -> dict[str, str]:
-    result = series.result() if series.judged else "not judged"
-    return {"name": printable(series.name), "result": result, "conclusion": series.conclusions()[0]}
+class _Selection:
+    """The frames of a series that get a picture."""
+
+    def __init__(self, series: Series) -> None:
+        self.series, self.episodes = series, series.episodes()
+        self.reasons: dict[Point, str] = dict(series.key_frames) if len(series.points) > 1 else {}
+        self.reasons |= {point: "kept by the operator" for point in series.points if point.ref in series.kept}
+        for episode in self.episodes:
+            self.reasons.setdefault(episode.typical, episode.name)
+        self.points: list[Point] = []
+
+    @property
+    def wanted(self) -> int:
+        if not self.series.recording:
+            return len(self.series.points)
+        return min(len(self.reasons) + (_SPACED if self.series.judged else _UNJUDGED), len(self.series.points))
+
+    def data(self, result: Lookup, pictures: Pictures, reporter: Reporter, most_bytes: int) -> dict[str, Any]:
+        series, x, places = self.series, x_of(self.series), {point: at for at, point in enumerate(self.points)}
+        drawn = {point: picture(frame, most_bytes) for point, frame in pictures(series, self.points)}
+        cards = [
+            card(result(point), reporter, drawn.get(point), series.title(point))
+            | {"ref": point.ref, "key": self.reasons.get(point), "importance": -places[point], "x": x(point)}
+            for point in series.ordered
+            if point in places
+        ]
+        summary = series.summary()
+        episodes = [episode for episode in self.episodes if episode.typical in places]
+        return summary | {
+            "ref": series.points[0].ref,
+            "name": printable(series.name),
+            "grades": [[reporter.grade_name(label), count] for label, count in (summary["grades"] or {}).items()],
+            "plot": plot_data(series, episodes),
+            "cards": cards,
+        }
 
 
-def _series(series: Series, share: int, result: Lookup, pictures: Pictures, reporter: Reporter) -> dict[str, Any]:
-    most = _PER_RECORDING if series.recording else MAX_PICTURES
-    shown = series.sample(min(share, most if series.judged or not series.recording else 3))
-    if len(shown) == len(series.points):  # all are there, so they keep their order
-        shown = series.ordered
-    drawn = {point: picture(frame) for point, frame in pictures(series, shown)}
-    numbers = {point.ref: number for number, point in enumerate(series.ordered, 1)} if series.axis == "image" else {}
-
-    def x(point: Point) -> float | None:
-        return numbers[point.ref] if numbers else getattr(point, series.axis)
-
-    cards = [
-        card(result(point), reporter, drawn.get(point), series.title(point))
-        | {"key": series.key_frames.get(point), "x": x(point)}
-        for point in shown
-    ]
-    summary = series.summary()
-    grade_names = {label: reporter.grade_name(label) for label in summary["grades"] or ()}
-    return summary | {
-        "name": printable(series.name),
-        "grade_names": grade_names,
-        "plot": _plot(series, x),
-        "cards": cards,
-    }
-
-
-def picture(frame: Frame) -> dict[str, Any]:
-    """Returns a frame as a small JPEG, with the full size in which a record's coordinates are given."""
-    small = cv2.cvtColor(Backdrop.of(frame, _WIDTHS).pixels, cv2.COLOR_RGB2BGR)
-    jpeg = base64.b64encode(cv2.imencode(".jpg", small, [cv2.IMWRITE_JPEG_QUALITY, 85])[1].tobytes()).decode()
-    return {"url": f"data:image/jpeg;base64,{jpeg}", "size": frame.pixels.shape[1::-1], "aspect": frame.pixel_aspect}
-
-
-def card(result: Result, reporter: Reporter, drawn: dict[str, Any] | None, title: str) -> dict[str, Any]:
-    """Returns one frame's part of the report, as `card` in report.js takes it."""
-    labels = result.grade.probabilities if result.grade else ()
-    return {
-        "title": printable(title),
-        "record": result.to_dict(),
-        "remarks": reporter.remarks(result),
-        "contours": {contour.name: contour.polygons for contour in reporter.contours(result)},
-        "grade_names": {label: reporter.grade_name(label) for label in labels},
-        "picture": drawn,
-    }
-
-
-def _plot(series: Series, x: Callable[[Point], float | None]) -> dict[str, Any] | None:
-    """Returns a series' plot, given each point's x. Frames share columns, and the family picks each one's values."""
-    if len(series.judged) < 2 or not (plot := series.plot()):
-        return None
-    placed = [(at, point) for point in series.ordered if (at := x(point)) is not None]
-    first, last = min(at for at, _ in placed), max(at for at, _ in placed)
-    columns: list[dict[str, Any]] = []
-    breaks = _breaks(series)
-    for _, group in groupby(placed, key=lambda pair: round((pair[0] - first) / (last - first or 1) * _COLUMNS)):
-        positions, points = zip(*group, strict=True)
-        judged = [point for point in points if point.status == "ok"]
-        if points[0].ref in breaks:  # a column with no values ends each line
-            columns.append({"x": positions[0], "unsuitable": 0})
-        column = {"x": positions[0], "unsuitable": round(1 - len(judged) / len(points), 2)}
-        columns.append(column | (plot.column(judged) if judged else {}))
-    return {
-        "axis": series.axis,
-        "range": [first, last],
-        "panels": [asdict(panel) for panel in plot.panels],
-        "legend": plot.legend,
-        "segment": [x(plot.highlight[0]), x(plot.highlight[-1])] if plot.highlight else None,
-        "columns": columns,
-    }
-
-
-def _breaks(series: Series) -> set[int]:
-    """Returns the `ref` of each point of a recording that follows missing frames, which have no record."""
-    timed = [point for point in series.points if point.time_s is not None] if series.recording else []
-    steps = {later.ref: (later.time_s or 0) - (earlier.time_s or 0) for earlier, later in pairwise(timed)}
-    usual = median(steps.values()) if steps else 0
-    return {ref for ref, step in steps.items() if step > _GAP_STEPS * usual > 0}
+def _select(all_series: list[Series]) -> list[_Selection]:
+    """Shares the pictures out evenly. What one series does not need goes to the others."""
+    selections, left = [_Selection(series) for series in all_series], MAX_PICTURES
+    for done, selection in enumerate(sorted(selections, key=lambda selection: selection.wanted)):
+        limit = min(selection.wanted, left // (len(selections) - done))
+        selection.points = selection.series.sample(limit, selection.reasons)
+        left -= len(selection.points)
+    return selections

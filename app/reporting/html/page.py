@@ -21,17 +21,21 @@ _PAGE = """<!doctype html>
 _REPORT = """\
 <main id="report"><noscript>This report needs JavaScript. results.csv beside it holds every frame.</noscript></main>
 <script type="application/json" id="report-data">{data}</script>"""
-_START = 'lesioncap.render(document.getElementById("report"), JSON.parse(document.getElementById("report-data").text));'
+_START = '$("report").replaceChildren(report(JSON.parse($("report-data").text), true));'
+_VIEWER = f"{__package__}.viewer"
+_SCRIPTS = ("dom.js", "card.js", "dialog.js", "plot.js", "list.js", "report.js")
+_STYLES = ("theme.css", "card.css", "report.css", "print.css")
 
 
-def asset(name: str, package: str = __package__) -> str:
+def asset(name: str, package: str) -> str:
     """Returns the text of a script, style sheet or template that lies in a package."""
     return files(package).joinpath(name).read_text(encoding="utf-8")
 
 
 def document(title: str, body: str, script: str, style: str = "", connect: str = "'none'") -> str:
-    """Returns a page with the report's script and style and its own. Its policy lets it load and run nothing else."""
-    style, script = asset("report.css") + style, asset("report.js") + script
+    """Returns a page with the viewer's script and style and its own. Its policy lets it load and run nothing else."""
+    style = "".join(asset(name, _VIEWER) for name in _STYLES) + style
+    script = '"use strict";\n' + "".join(asset(name, _VIEWER) for name in _SCRIPTS) + script
     policy = f"default-src 'none'; img-src data:; style-src {_digest(style)}; script-src {_digest(script)}"
     return _PAGE.format(title=title, policy=f"{policy}; connect-src {connect}", style=style, script=script, body=body)
 

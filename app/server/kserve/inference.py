@@ -12,10 +12,10 @@ from pydantic import Field
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
-from ...engine import InputError
-from ...engine.settings import Count, Size
-from .replies import reply
-from .uploads import Choices, Upload
+from ....engine import InputError
+from ....engine.settings import Count, Size
+from ..replies import reply
+from ..uploads import Choices, Upload
 
 JSON_LENGTH = "Inference-Header-Content-Length"
 VERSION = "1"

@@ -1,7 +1,7 @@
 """Video files: frames in the order shown, with their true times."""
 
 import io
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import BinaryIO
 
@@ -15,12 +15,10 @@ from .picture import VideoPixels
 
 _INDEXED = {"mov", "matroska", "avi"}  # these state their length
 _BARE = {"h264", "hevc", "mpegvideo"}  # no container and so no times, as DICOM may hold them
+FORMATS = {*_INDEXED, *_BARE, "mpegts", "mpeg", "asf", "mxf", "flv"}
 # FFmpeg gets an open file and no protocol, so a playlist can lead it neither to a URL nor to another file.
-_OPTIONS = {
-    "format_whitelist": ",".join(sorted({*_INDEXED, *_BARE, "mpegts", "mpeg", "asf", "mxf", "flv"})),
-    "protocol_whitelist": "none",
-}
-_LIMIT = {"max_pixels": str(MAX_PIXELS)}
+_FILE_OPTIONS = {"format_whitelist": ",".join(sorted(FORMATS)), "protocol_whitelist": "none"}
+LIMIT = {"max_pixels": str(MAX_PIXELS)}
 _COUNTED = 1000  # frames: a video said to have fewer is quick to count, or states no true length
 _SEEK_S = 5.0  # a nearer frame is reached sooner by decoding
 _SLACK_S = 0.25  # by which a whole file's frames may end before its stated length
@@ -43,18 +41,15 @@ def video_frames(
     with _opened(file) as video:
         timed = video.timed(times if video.format in _BARE else ())
         seekable = video.format in _INDEXED - {"avi"}
-        converter = VideoPixels(checked_aspect(float(video.stream.sample_aspect_ratio or 1)), matrix)
-        for index, time_s, frame in video.seek(cursor.only) if cursor.only and seekable else cursor.pick(timed):
-            pixels, aspect = (None, 1.0) if frame is None or frame.is_corrupt else converter.rgb(frame)
-            yield Decoded(index, pixels, time_s, pixel_aspect=aspect)
+        yield from video.as_rgb(video.seek(cursor.only) if cursor.only and seekable else cursor.pick(timed), matrix)
 
 
 @contextmanager
-def _opened(file: BinaryIO) -> Iterator["_Video"]:
+def _opened(file: BinaryIO) -> Iterator["Video"]:
     lacks_its_end = _is_cut_matroska(file)
     try:
-        with av.open(file, "r", options=_LIMIT, container_options=_OPTIONS) as container:
-            yield _Video(container, lacks_its_end)
+        with av.open(file, "r", options=LIMIT, container_options=_FILE_OPTIONS) as container:
+            yield Video(container, lacks_its_end)
     except av.FFmpegError:
         raise InputError("it is truncated or damaged, or not a video in a known format") from None
 
@@ -69,7 +64,9 @@ def _is_cut_matroska(file: BinaryIO) -> bool:
     return size < int.from_bytes(stated[:width]) & unknown < unknown
 
 
-class _Video:
+class Video:
+    """The first video stream of an open container."""
+
     def __init__(self, container: InputContainer, lacks_its_end: bool) -> None:
         streams = [s for s in container.streams.video if not s.disposition & av.stream.Disposition.attached_pic]
         if not streams or streams[0].codec_context is None:
@@ -80,13 +77,22 @@ class _Video:
         if not codec.width:  # FFmpeg forgets a size that it refused
             raise InputError(f"its frames are damaged, or have more than {MAX_PIXELS:,} pixels")
         check_size(codec.width, codec.height)
-        codec.options = dict(_LIMIT)
+        codec.options = dict(LIMIT)
         self._tick = float(self.stream.time_base or 0)
         self._step = 1 / float(self.stream.average_rate or self.stream.guessed_rate or 25)
         self._lacks_its_end, self._demuxed_s = lacks_its_end, 0.0
         self.duration_s = self._stated_length() or (container.duration or 0) / av.time_base
         self.stated_frames = self.stream.frames or round(self.duration_s / self._step)
         check_count(self.stream.frames)
+
+    def as_rgb(
+        self, frames: Iterable[tuple[int, float | None, av.VideoFrame | None]], matrix: ColourMatrix | None
+    ) -> Iterator[Decoded]:
+        """Takes the index, time and frame of each that is wanted."""
+        converter = VideoPixels(checked_aspect(float(self.stream.sample_aspect_ratio or 1)), matrix)
+        for index, time_s, frame in frames:
+            pixels, aspect = (None, 1.0) if frame is None or frame.is_corrupt else converter.rgb(frame)
+            yield Decoded(index, pixels, time_s, pixel_aspect=aspect)
 
     def _stated_length(self) -> float:
         """Returns the video stream's duration in seconds. The container's may be longer, with its sound."""

@@ -1,0 +1,1 @@
+"""The Open Inference Protocol, also called KServe v2, with Triton's extensions."""
