@@ -3,6 +3,7 @@
 from .captioner import Captioner
 from .errors import Cancelled, DeviceError, InputError, LesioncapError, ModelError, TimedOut
 from .frames import Frame
+from .io.buffers import PixelBuffer
 from .result import Result, Token
 
 __all__ = [
@@ -13,6 +14,7 @@ __all__ = [
     "InputError",
     "LesioncapError",
     "ModelError",
+    "PixelBuffer",
     "Result",
     "TimedOut",
     "Token",

@@ -26,6 +26,7 @@ from .decoding.search import DecodingParams
 from .errors import Cancelled, DeviceError, InputError, ModelError
 from .families.registry import open_pipeline, own_options
 from .frames import Frame, Source, Unreadable, frames_to_caption, source_name, the_only
+from .io.buffers import PixelBuffer
 from .io.prefetch import prefetch
 from .machine import keep_for_ever, return_memory
 from .options import Options, Request
@@ -96,14 +97,14 @@ class Captioner:
         return self.pipeline.backend
 
     def caption(self, frame: Source | Frame, **options: Unpack[Options]) -> Result:
-        """Captions a path, a file's bytes, a PIL image or an RGB array. An unreadable one raises `InputError`."""
+        """Captions a path, a file's bytes, a PIL image, an RGB array or a `PixelBuffer`, or raises `InputError`."""
         return self._caption(frame, *self._request(options))
 
     def caption_many(
         self, frames: Iterable[Source | Frame | Unreadable], **options: Unpack[Options]
     ) -> Iterator[Result]:
         """A result for each frame of each source: lazy, in order, and with status `error` where one is unreadable."""
-        if isinstance(frames, str | bytes | Path) or (isinstance(frames, np.ndarray) and frames.ndim < 4):
+        if isinstance(frames, str | bytes | Path | PixelBuffer) or (isinstance(frames, np.ndarray) and frames.ndim < 4):
             raise InputError("caption_many takes several frames, such as a list; use caption for one.")
         return self._many(frames, *self._request(options))
 

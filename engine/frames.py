@@ -15,6 +15,7 @@ from PIL import Image, UnidentifiedImageError
 
 from .backends.cuda import require_cuda
 from .errors import InputError
+from .io.buffers import PixelBuffer
 from .io.bugs import is_damage, is_own_bug
 from .io.images import array_to_rgb, check_shape, image_contents, image_frames, pil_frame
 from .io.records import ColourMatrix, Contents, Decoded, Scale
@@ -64,14 +65,28 @@ class Unreadable:
     time_s: float | None = None
 
 
-Source = str | os.PathLike[str] | bytes | Image.Image | np.ndarray | CudaArray
+class NamedBytes(bytes):
+    """A file in memory, with the name that its records and messages give."""
+
+    name: str
+
+    @classmethod
+    def of(cls, name: str, data: bytes) -> "NamedBytes":
+        named = cls(data)
+        named.name = name
+        return named
+
+
+Source = str | os.PathLike[str] | bytes | Image.Image | np.ndarray | PixelBuffer | CudaArray
 
 READABLE = "JPEG, PNG, BMP, TIFF or WebP image, DICOM image or video"
 _WRITER_SECONDS = 5  # for which a named pipe may have no writer yet
 
 
 def source_name(source: Source) -> str | None:
-    """Returns a source's path, or None for one that is in memory."""
+    """Returns a source's path or name, or None for one that has neither."""
+    if isinstance(source, NamedBytes):
+        return source.name
     return os.fspath(source) if isinstance(source, str | os.PathLike) else None
 
 
@@ -183,8 +198,13 @@ def _read(source: Source, bgr: bool, cursor: Cursor, matrix: ColourMatrix | None
     if isinstance(source, np.ndarray):
         yield from (Frame(array_to_rgb(source, bgr)) for _ in cursor.pick([(None, None)]))
         return
+    if isinstance(source, PixelBuffer):
+        yield from (Frame(source.rgb()) for _ in cursor.pick([(None, None)]))
+        return
     if not isinstance(source, str | os.PathLike | bytes | Image.Image):
-        raise InputError(f"A frame is a path, bytes, a PIL image or an array, not {type(source).__name__}.")
+        raise InputError(
+            f"A frame is a path, bytes, a PIL image, an array or a PixelBuffer, not {type(source).__name__}."
+        )
     name = source_name(source)
     with _as_input_errors(source):
         if isinstance(source, Image.Image):

@@ -12,6 +12,7 @@ import pytest
 ROOT = Path(__file__).parent.parent
 TRANSFORMERS = re.compile(r"^ *(from|import) transformers\b", re.MULTILINE)
 MAY_IMPORT = {
+    "sdk": {"app", "engine"},
     "app": {"benchmarks", "export", "calibration", "training", "models", "engine", "kernels"},
     "benchmarks": {"export", "calibration", "training", "models", "engine", "kernels"},
     "export": {"models", "engine"},

@@ -144,8 +144,14 @@ def _parser() -> ArgumentParser:
         sub.add_argument(name, type=values.positive, default=default, metavar="N", help=f"{about} (default: {default})")
     runtime(sub)
 
-    sub = command("live", "live", "Caption the newest frame of a camera, or of a file played in real time.")
-    sub.add_argument("source", metavar="CAMERA|FILE", help="a camera's number, such as 0, a video or a DICOM cine")
+    sub = command("live", "live", "Caption the newest frame of a camera, a stream, or a file played in real time.")
+    about = "a camera's number such as 0, an rtsp:// address, a video, a DICOM cine, or - for standard input"
+    sub.add_argument("source", metavar="SOURCE", help=about)
+    sub.add_argument("--view", action="store_true", help="serve a full-screen page on this machine")
+    sub.add_argument("--port", type=values.port, default=8000, help="the page's; 0 takes a free one (default: 8000)")
+    sub.add_argument("--out", type=Path, metavar="DIR", help="also write records, overlays and reports here")
+    about = "the most overlays, one every 10 seconds, besides those of kept frames (default: 200)"
+    sub.add_argument("--overlays", type=values.overlays, default=200, metavar="N|all", help=about)
     sub.add_argument("--seconds", type=values.amount, help="stop after this long (default: at the end, or on Ctrl-C)")
     captioning(sub)
 
@@ -201,6 +207,10 @@ def _parser() -> ArgumentParser:
     sub.add_argument("--beams", type=values.positive, nargs="+", default=[], help="beam counts to build for, besides 1")
     sub.add_argument("--out", type=Path, metavar="DIR", help="default: the engine cache")
     sub.add_argument("--overwrite", action="store_true", help="replace engines that are already in --out")
+
+    sub = command("sdk", "sdk", "Build the C library for this environment, with its header and examples.")
+    sub.add_argument("--out", type=Path, required=True, metavar="DIR", help="a new folder")
+    sub.add_argument("--overwrite", action="store_true", help="replace the files of an SDK that is already there")
 
     sub = command("verify", "commands", "Check a bundle's files and replay its golden cases on this machine.")
     model(sub)
