@@ -9,22 +9,26 @@ import torch
 from torch import Tensor, nn
 
 from ..engine.errors import ModelError
+from .muon import Muon
 from .recipes.fields import Phase
 from .task import TrainingTask
 
 _MUON_WIDTH = 16  # a narrower matrix is a classifier, whose rows should not be made orthogonal
 
 
+def _has_bf16(device: torch.device) -> bool:
+    return torch.cuda.is_bf16_supported(False) if device.type == "cuda" else torch.cpu._is_avx512_bf16_supported()
+
+
 def autocast(device: torch.device) -> torch.autocast:
     """Returns an autocast to bf16 where the hardware has it. T5 overflows fp16, so other devices train in fp32."""
-    native = torch.cuda.is_bf16_supported(False) if device.type == "cuda" else torch.cpu._is_avx512_bf16_supported()
-    return torch.autocast(device.type, torch.bfloat16, enabled=native)
+    return torch.autocast(device.type, torch.bfloat16, enabled=_has_bf16(device))
 
 
 def _optimizers(
     parameters: Mapping[str, Tensor], rates: Mapping[str, float], decay: float, muon: bool
 ) -> dict[str, torch.optim.Optimizer]:
-    """Returns each parameter's optimizer, by name. Muon's update is scaled to AdamW's, so both take the same rates."""
+    """Returns each parameter's optimizer, by name."""
 
     def groups(names: list[str]) -> list[dict[str, Any]]:
         grouped: defaultdict[tuple[float, bool], list[Tensor]] = defaultdict(list)
@@ -39,7 +43,8 @@ def _optimizers(
     others = [name for name in parameters if name not in matrices]
     found: dict[str, torch.optim.Optimizer] = {}
     if matrices:
-        found |= dict.fromkeys(matrices, torch.optim.Muon(groups(matrices), adjust_lr_fn="match_rms_adamw"))
+        dtype = torch.bfloat16 if _has_bf16(parameters[matrices[0]].device) else torch.float32
+        found |= dict.fromkeys(matrices, Muon(groups(matrices), dtype))
     if others:
         found |= dict.fromkeys(others, torch.optim.AdamW(groups(others), fused=True))
     return found

@@ -38,6 +38,7 @@ class NewestFrame:
         self._changed, self._ended = threading.Condition(), False
         self._origin: float | None = None  # when the first frame was due
         self._next_index = 0
+        self._arrived_at = self._interval_s = 0.0  # of the newest frame, and since the one before it
         self._thread = threading.Thread(target=self._read, name="lesioncap-source", daemon=True)
         self._thread.start()
 
@@ -80,6 +81,7 @@ class NewestFrame:
         with self._changed:
             if isinstance(frame, Frame):
                 self.arrived += 1
+                self._interval_s, self._arrived_at = time.monotonic() - self._arrived_at, time.monotonic()
                 self.dropped += self._slot is not None
                 self._slot = replace(frame, sampling=SAMPLING), due
             else:
@@ -93,6 +95,8 @@ class NewestFrame:
         while not self._stop.is_set():
             with self._changed:
                 self._changed.wait_for(lambda: self._slot or self._problems or self._ended, _POLL_S)
+                if self._watcher and self._slot and not self._ended:
+                    self._await_imminent_frame()
                 taken: Arrival | None = self._slot
                 if self._problems and not (taken and taken[0].index < self._problems[0][0].index):
                     taken = self._problems.popleft()
@@ -104,6 +108,11 @@ class NewestFrame:
                 yield taken
         if self._failure:
             raise self._failure
+
+    def _await_imminent_frame(self) -> None:
+        """On a screen, outlines fit the video better for a frame that is about to come than for one about to go."""
+        if self._interval_s < _POLL_S and time.monotonic() - self._arrived_at > self._interval_s / 2:
+            self._changed.wait(self._interval_s)
 
     def close(self) -> None:
         self._stop.set()

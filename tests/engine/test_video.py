@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from lesioncap.engine import InputError
 from lesioncap.engine.frames import Frame, open_frames, read_contents, revisit_frames, salvage_frames
 from lesioncap.engine.io.video import file as video
+from lesioncap.engine.io.video.file import Video
 from lesioncap.engine.sampling import Cursor, Every
 from PIL import Image
 
@@ -76,7 +77,7 @@ def test_a_playlist_is_not_followed(tmp_path, monkeypatch):
 
 
 def test_a_video_over_the_pixel_limit_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setitem(video._LIMIT, "max_pixels", "1000")
+    monkeypatch.setitem(video.LIMIT, "max_pixels", "1000")
     monkeypatch.setattr("lesioncap.engine.io.records.MAX_PIXELS", 1000)
     with pytest.raises(InputError, match="pixels"):
         next(open_frames(write_video(tmp_path / "v.mp4", shades(2, 64), **H264)))
@@ -102,3 +103,30 @@ def test_a_later_range_reports_a_lost_file_but_not_earlier_damage(tmp_path):
 def test_seconds_need_times(tmp_path):
     with pytest.raises(InputError, match="sample it by frames"):
         list(open_frames(write_dicom(tmp_path / "d", shades(3)), every=Every(seconds=1)))
+
+
+@pytest.mark.parametrize(
+    ("name", "codec", "options"),
+    [
+        ("a.mp4", "libx264", {"g": "10", "bf": "3"}),
+        ("a.mkv", "libx264", {"x264-params": "keyint=10:open-gop=1:bframes=3:scenecut=0"}),
+        ("a.mp4", "libx264", {"x264-params": "keyint=10:intra-refresh=1"}),
+        ("a.mp4", "libx265", {"x265-params": "keyint=10:log-level=none:pools=none"}),
+        ("a.webm", "libvpx-vp9", {"g": "10", "cpu-used": "8"}),
+    ],
+)
+def test_sampling_seeks_and_gives_the_frames_that_decoding_all_would(tmp_path, monkeypatch, name, codec, options):
+    rng = np.random.default_rng(0)
+    scene, times = rng.integers(0, 256, (64, 200, 3), np.uint8), np.cumsum(rng.choice([0.04, 0.1], 120))
+    path = write_video(
+        tmp_path / name, [scene[:, at : at + 64].copy() for at in range(120)], times, codec, "yuv420p", **options
+    )
+    every_frame, decoded, decode = list(open_frames(path)), [], Video._decoded
+    monkeypatch.setattr(Video, "_decoded", lambda video: (decoded.append(1) or frame for frame in decode(video)))
+    for every, start in ((Every(3), 0), (Every(seconds=0.9), 31), (Every(), 99), (Every(41), 0)):
+        decoded.clear()
+        sampled = list(open_frames(path, every=every, start=start))
+        expected = [frame for _, _, frame in Cursor(every, start).pick((f.time_s, f) for f in every_frame)]
+        assert [(f.index, f.time_s) for f in sampled] == [(f.index, f.time_s) for f in expected]
+        assert all(np.array_equal(ours.pixels, theirs.pixels) for ours, theirs in zip(sampled, expected, strict=True))
+    assert len(decoded) < 35 or "intra-refresh" in str(options)

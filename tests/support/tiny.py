@@ -61,9 +61,11 @@ layers = 1
 feed_forward = 64
 stop_token = 1
 max_tokens = 40
+[loss]
+bce = 5
 [segment]
 epochs = 2
-simulated = 450
+simulated = 400
 batch = 4
 muon = true
 segmenter_rate = 6e-3
@@ -77,7 +79,7 @@ qformer_rate = 3e-3
 epochs = 20
 simulated = 100
 batch = 8
-segmenter_rate = 3e-4
+segmenter_rate = 3e-5
 qformer_rate = 5e-3
 decoder_rate = 1e-2
 """

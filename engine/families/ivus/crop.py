@@ -16,6 +16,7 @@ _MAX_CELLS = 200  # along the long side
 _FLAT = 8.0  # a cell's mean squared gradient, below which it has no texture
 _CURVED = 0.15  # the least mean agreement of a ring's gradients with its radii, within the picture
 _SECTORS, _SURROUNDS = 24, 0.65  # the share of directions from the catheter in which there must be texture
+_MARGIN = 1.2  # a picture may fade out before its rim
 _CENTRED = 0.1  # of the way to a square frame's edge
 _FILLS = 0.6  # a disc that reaches this share of the way to a square frame's edge is taken to fill it
 
@@ -139,6 +140,7 @@ def find_picture(grey: Pixels, aspect: float = 1.0) -> tuple[Box, float]:
     centred = max(abs(x + 0.5 - columns / 2), abs(y + 0.5 - rows / 2)) < _CENTRED * half
     if rows == columns and centred and radius > _FILLS * half - 1:
         return (0, 0, width, height), concentric
+    radius = min(round(_MARGIN * radius), furthest)
     left, right = (round(edge * width / columns) for edge in (x - radius, x + radius + 1))
     top, bottom = (round(edge * height / rows) for edge in (y - radius, y + radius + 1))
     left, top = min(left, width - 1), min(top, height - 1)

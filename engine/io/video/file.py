@@ -9,11 +9,13 @@ import av
 from av.container import InputContainer
 
 from ...errors import InputError
-from ...sampling import Cursor, check_count
+from ...sampling import EVERY_FRAME, Cursor, check_count
 from ..records import MAX_PIXELS, ColourMatrix, Contents, Decoded, check_size, checked_aspect
+from .index import PacketIndex, read_index
 from .picture import VideoPixels
 
 _INDEXED = {"mov", "matroska", "avi"}  # these state their length
+_SEEKABLE = {"mov", "matroska"}
 _BARE = {"h264", "hevc", "mpegvideo"}  # no container and so no times, as DICOM may hold them
 FORMATS = {*_INDEXED, *_BARE, "mpegts", "mpeg", "asf", "mxf", "flv"}
 # FFmpeg gets an open file and no protocol, so a playlist can lead it neither to a URL nor to another file.
@@ -21,6 +23,7 @@ _FILE_OPTIONS = {"format_whitelist": ",".join(sorted(FORMATS)), "protocol_whitel
 LIMIT = {"max_pixels": str(MAX_PIXELS)}
 _COUNTED = 1000  # frames: a video said to have fewer is quick to count, or states no true length
 _SEEK_S = 5.0  # a nearer frame is reached sooner by decoding
+_SEEK_FRAMES = 4  # fewer are not worth emptying the decoder for
 _SLACK_S = 0.25  # by which a whole file's frames may end before its stated length
 _SEGMENT = b"\x18\x53\x80\x67"  # Matroska's outermost element
 
@@ -38,10 +41,29 @@ def video_frames(
     file: BinaryIO, cursor: Cursor, matrix: ColourMatrix | None = None, times: Sequence[float] = ()
 ) -> Iterator[Decoded]:
     """Decodes the frames that `cursor` selects. `times` are used for an elementary stream, which has none."""
+    index = _index_for(file, cursor)
     with _opened(file) as video:
-        timed = video.timed(times if video.format in _BARE else ())
-        seekable = video.format in _INDEXED - {"avi"}
-        yield from video.as_rgb(video.seek(cursor.only) if cursor.only and seekable else cursor.pick(timed), matrix)
+        frames: Iterable[tuple[int, float | None, av.VideoFrame | None]]
+        if index:
+            frames = video.indexed(index, cursor)
+        elif cursor.only and video.format in _SEEKABLE:
+            frames = video.seek(cursor.only)
+        else:
+            frames = cursor.pick(video.timed(times if video.format in _BARE else ()))
+        yield from video.as_rgb(frames, matrix)
+
+
+def _index_for(file: BinaryIO, cursor: Cursor) -> PacketIndex | None:
+    """Returns the packets' index, where the cursor passes over frames and the file is whole and regular."""
+    if cursor.only or (cursor.every == EVERY_FRAME and not cursor.start):
+        return None
+    try:
+        with _opened(file) as video:
+            return video.read_index()
+    except InputError:  # decoding gives the frames that come before the damage
+        return None
+    finally:
+        file.seek(0)
 
 
 @contextmanager
@@ -145,6 +167,39 @@ class Video:
             end = max(end, self._demuxed_s)
         if self.format in _INDEXED and end + _SLACK_S < (stated := self._stated_length()):
             raise InputError(f"it is cut short, at {last:.1f} of {stated:.1f} seconds")
+
+    def read_index(self) -> PacketIndex | None:
+        """Returns None for a file that has no plain index, or that seems cut short."""
+        if (
+            self.format not in _SEEKABLE
+            or self._lacks_its_end
+            or not (index := read_index(self.container, self.stream))
+        ):
+            return None
+        whole = index.frames[-1] * self._tick + 2 * self._step + _SLACK_S >= self._stated_length()
+        return index if whole and len(index.frames) >= self.stream.frames else None
+
+    def indexed(self, index: PacketIndex, cursor: Cursor) -> Iterator[tuple[int, float | None, av.VideoFrame | None]]:
+        """Yields what `cursor.pick` would of `timed`, but decodes only from the key frame before each."""
+        origin = index.frames[0]
+        timed = ((round((ticks - origin) * self._tick, 6) + 0.0, ticks) for ticks in index.frames)
+        frames, frame, may_seek = self._decoded(), None, True
+
+        def first_from(ticks: int) -> av.VideoFrame | None:
+            return next((later for later in frames if later is not None and (later.pts or 0) >= ticks), None)
+
+        for number, time_s, ticks in cursor.pick(timed):
+            reached, key_frame = origin if frame is None else frame.pts or 0, index.key_frame_for(ticks)
+            if may_seek and key_frame - reached > _SEEK_FRAMES * self._step / self._tick:
+                self.container.seek(key_frame, stream=self.stream)
+                frames = self._decoded()
+                frame = first_from(ticks)
+                if frame is None or frame.pts != ticks:  # such as a key frame that only begins a gradual refresh
+                    self.container.seek(origin, stream=self.stream)
+                    frames, frame, may_seek = self._decoded(), None, False
+            if frame is None or (frame.pts or 0) < ticks:
+                frame = first_from(ticks)
+            yield number, time_s, frame if frame is not None and frame.pts == ticks else None
 
     def seek(self, times: Mapping[int, float | None]) -> Iterator[tuple[int, float | None, av.VideoFrame | None]]:
         """Takes the wanted frames' times by index, and yields the index, time and frame of each."""
