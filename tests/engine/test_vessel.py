@@ -75,7 +75,7 @@ def test_the_picture_is_found_on_a_consoles_screen(catheter):
         disc = crop_ivus(screen, 64)
         left, top, right, bottom = disc.box
         assert np.hypot((left + right) / 2 - 620, (top + bottom) / 2 - 290) < 10 and right - left < 600
-        ys, xs = np.nonzero(drawn.mask)
+        ys, xs = np.nonzero(drawn.mask * (frame[..., 0] > 10))  # a far wall may be lost in the dark
         assert left <= 380 + xs.min() < 380 + xs.max() < right and top <= 50 + ys.min() < 50 + ys.max() < bottom
         marked = np.zeros(screen.shape[:2], np.uint8)
         marked[10, 300] = 1

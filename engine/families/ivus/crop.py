@@ -16,7 +16,7 @@ _MAX_CELLS = 200  # along the long side
 _FLAT = 8.0  # a cell's mean squared gradient, below which it has no texture
 _CURVED = 0.15  # the least mean agreement of a ring's gradients with its radii, within the picture
 _SECTORS, _SURROUNDS = 24, 0.65  # the share of directions from the catheter in which there must be texture
-_MARGIN = 1.2  # a picture may fade out before its rim
+_MARGIN = 1.12  # a picture may fade out before its rim
 _CENTRED = 0.1  # of the way to a square frame's edge
 _FILLS = 0.6  # a disc that reaches this share of the way to a square frame's edge is taken to fill it
 
