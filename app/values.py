@@ -2,10 +2,15 @@
 
 import math
 from argparse import ArgumentTypeError
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from typing import TYPE_CHECKING, TypeVar
 
 if TYPE_CHECKING:
     from ..engine.sampling import Every
+
+
+Number = TypeVar("Number", int, float)
+_MAX_THREADS, _MAX_BATCH, _MAX_RATE = 256, 1024, 10_000
 
 
 def positive(text: str) -> int:
@@ -21,6 +26,29 @@ def amount(text: str) -> float:
     except ValueError:
         pass
     raise ArgumentTypeError(f"`{text}` is not a number above 0")
+
+
+def threads(text: str) -> int:
+    return _at_most(positive(text), _MAX_THREADS)
+
+
+def batch(text: str) -> int:
+    return _at_most(positive(text), _MAX_BATCH)
+
+
+def rate(text: str) -> float:
+    return _at_most(amount(text), _MAX_RATE)
+
+
+def _at_most(value: Number, limit: int) -> Number:
+    if value > limit:
+        raise ArgumentTypeError(f"{value:g} is over the limit of {limit:,}")
+    return value
+
+
+def list_of(item: Callable[[str], Number]) -> Callable[[str], list[Number]]:
+    """Returns a reader of such items with commas between them."""
+    return lambda text: [item(part.strip()) for part in text.strip(", ").split(",")]
 
 
 def every(text: str) -> "Every":

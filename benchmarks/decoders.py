@@ -8,15 +8,20 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import torch
 
+from ..calibration.quantization.config import QuantizationConfig
+from ..calibration.quantization.quantize import write_int8
 from ..engine import Captioner, ModelError
+from ..engine.backends.onnxruntime import OrtBackend
+from ..engine.bundle.manifest import Bundle
 from ..engine.decoding.decoder import TokenSequence
 from ..engine.decoding.search import DecodingParams
 from ..models.network import Network
 from ..models.pretrained import fetch, t5_sources
 from .latency import interleave
-from .profile import reader, step_bytes
+from .profile import reader, step_bits, step_bytes
 
 SHORT, BEAMS = 8, (1, 4)
 _READS = 20
@@ -32,10 +37,17 @@ def per_token(
     runs: int,
     scratch: Path,
     optimum: str | None,
+    eight_bit: Captioner | None,
 ) -> dict[str, Any]:
-    """Each runtime decodes SHORT and `tokens` tokens. The difference leaves out its encoder and its set-up."""
+    """Each runtime decodes SHORT and `tokens` tokens. The difference leaves out its encoder and its set-up.
+
+    `eight_bit` is the same model with the peers' 8-bit weights, for an engine that has other ones.
+    """
     keys = int(engine.bundle.manifest.stages["step"].inputs["memory_v0"].shape[2])
     decoders, skipped, size = {"engine": _ours(engine, frame)}, {}, step_bytes(engine.bundle)
+    bits = {"engine": step_bits(engine.bundle)}
+    if eight_bit:
+        decoders["engine_int8"] = _ours(eight_bit, frame)
     with ExitStack() as stack:
         if model.config.decoder.pretrained and find_spec("ctranslate2") and find_spec("transformers"):
             write_t5(model, scratch / "t5")
@@ -65,11 +77,19 @@ def per_token(
         report[f"beams_{beams}_ms"] = {name: round(span / (tokens - SHORT), 2) for name, span in spans.items()}
     floor = timings["floor"].median_ms / _READS
     return report | {
+        "weight_bits": {name: 32 if name.endswith("fp32") else 8 for name in decoders} | bits,
         "step_megabytes": round(size / 1e6, 1),
         "floor_ms": round(floor, 2),
         "bandwidth_gb_s": round(size / floor / 1e6, 1),
         "skipped": skipped,
     }
+
+
+def with_8_bit_step(source: Bundle, config: QuantizationConfig, folder: Path, threads: int) -> Captioner:
+    """The int8 form of a float bundle, with 8-bit weights in its decode step whatever `config` chose."""
+    folder.mkdir()
+    bundle = write_int8(source, msgspec.structs.replace(config, int4_step=False), folder)
+    return Captioner(bundle, OrtBackend(bundle, threads), verify=False)
 
 
 def _ours(engine: Captioner, frame: Any) -> Decode:

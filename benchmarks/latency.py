@@ -2,6 +2,7 @@
 
 import multiprocessing
 import platform
+import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
@@ -12,7 +13,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import psutil
 from PIL import Image
 
 from ..engine import Captioner, InputError
@@ -77,8 +77,15 @@ def _peak_megabytes(bundle: Path, work: Work, tokens: int, device: str, threads:
     captioner = Captioner.load(bundle, device, threads)
     for _ in range(3):
         caption_forced(captioner, work, tokens)
-    if psutil.LINUX:  # getrusage would report the parent's peak, which survives fork and exec
+    return peak_resident_megabytes()
+
+
+def peak_resident_megabytes() -> int:
+    """This process's own, since it began."""
+    if sys.platform == "linux":  # getrusage would report the parent's peak, which survives fork and exec
         return round(int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024 / 1e6)
+    import psutil
+
     memory = psutil.Process().memory_info()
     return round(getattr(memory, "peak_wset", memory.rss) / 1e6)
 

@@ -9,13 +9,18 @@ _OURS, _OTHERS = "#0b6e99", "#a9b4bb"
 
 
 def draw(report: dict[str, Any], path: Path) -> None:
-    peers = {name: report[name]["median_ms"] for name in ("engine", "torch_compile", "eager_pytorch") if name in report}
+    peers = {f"{name}, {precision}": report[name]["median_ms"] for name, precision in report["precisions"].items()}
     decoder = report.get("decoder", {})
+
+    def token_times(beams: int) -> dict[str, float]:
+        named = {name: f"{name.partition('_')[0]}, {bits} bits" for name, bits in decoder["weight_bits"].items()}
+        return {named[name]: ms for name, ms in decoder[f"beams_{beams}_ms"].items()}
+
     panels = {
         f"File to caption, {report['tokens']} tokens (ms)": peers,
         "The engine's stages (ms)": report.get("stages_ms"),
-        "A token, greedy (ms)": decoder and decoder["beams_1_ms"] | {"bandwidth floor": decoder["floor_ms"]},
-        "A token, 4 beams (ms)": decoder.get("beams_4_ms"),
+        "A token, greedy (ms)": decoder and token_times(1) | {"bandwidth floor": decoder["floor_ms"]},
+        "A token, 4 beams (ms)": decoder and token_times(4),
         "Frames a second": {f"{size} at once": rate for size, rate in report.get("frames_per_s", {}).items()},
     }
     shown = {title: bars for title, bars in panels.items() if bars}
@@ -24,7 +29,8 @@ def draw(report: dict[str, Any], path: Path) -> None:
     figure.suptitle(f"{report['model']} {report['precision']}, {report['threads']} threads, {report['machine']['cpu']}")
     grid = figure.subplots(len(shown), height_ratios=heights, squeeze=False)
     for (axes,), (title, bars) in zip(grid, shown.items(), strict=True):
-        colours = [_OURS if name == "engine" or "engine" not in bars else _OTHERS for name in bars]
+        ours = [name.startswith("engine") for name in bars]
+        colours = [_OURS if own or not any(ours) else _OTHERS for own in ours]
         names = [name.replace("_", " ") for name in bars]
         axes.bar_label(axes.barh(names, list(bars.values()), color=colours), fmt="%.4g", padding=3)
         axes.set_title(title, loc="left", fontsize=10)

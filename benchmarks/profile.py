@@ -10,10 +10,11 @@ import numpy as np
 import onnx
 import torch
 
+from ..calibration.quantization.config import QuantizationConfig
 from ..engine import Captioner
 from ..engine.backends.base import Run
 from ..engine.backends.onnxruntime import OrtBackend
-from ..engine.bundle.manifest import Bundle
+from ..engine.bundle.manifest import CALIBRATION, Bundle
 from .latency import Work, caption_forced
 
 
@@ -41,6 +42,20 @@ def stage_times(bundle: Bundle, work: Work, tokens: int, threads: int, runs: int
             caption_forced(captioner, work, tokens)
             rows.append({**backend.seconds, "host": time.perf_counter() - started - sum(backend.seconds.values())})
     return {name: round(1000 * float(np.median([row[name] for row in rows[1:]])), 2) for name in rows[0]}
+
+
+def step_bits(bundle: Bundle) -> int:
+    """The bits of each weight in the decode step's matmuls."""
+    precision = bundle.manifest.precision
+    if precision == "int8":
+        return 4 if QuantizationConfig.read(bundle.path(CALIBRATION)).int4_step else 8
+    return 16 if precision == "fp16" else 32
+
+
+def precision_of(captioner: Captioner) -> str:
+    """Its precision in words, with the decode step's where that is lower."""
+    precision = captioner.backend.precision
+    return f"{precision}, int4 decode step" if step_bits(captioner.bundle) == 4 else precision
 
 
 def step_bytes(bundle: Bundle) -> int:

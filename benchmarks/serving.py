@@ -3,85 +3,22 @@
 import argparse
 import asyncio
 import json
-import re
 import statistics
-import subprocess
-import sys
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Iterable, Iterator
-from contextlib import asynccontextmanager, contextmanager
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import cv2
 import psutil
 
-from ..engine import Captioner, LesioncapError, Result
+from ..engine import Captioner, Result
 from ..engine.bundle.store import DEFAULT_MODEL
 from ..training.synthetic import synthetic_frame
+from .interfaces.client import Reply, Served, connected, served
 
 CLIENTS, QUEUE, OVERLOAD = 16, 32, 4
 _SCENES = 32
-
-
-@dataclass(frozen=True)
-class Served:
-    process: subprocess.Popen[str]
-    port: int
-
-    @property
-    def url(self) -> str:
-        return f"http://127.0.0.1:{self.port}"
-
-
-@contextmanager
-def served(*arguments: object) -> Iterator[Served]:
-    """`lesioncap serve` in a process of its own, on a free port."""
-    command = [sys.executable, "-m", "lesioncap.app", "serve", "--port", "0", *map(str, arguments)]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
-        try:
-            said = ""
-            for said in process.stdout or ():
-                if found := re.match(r"Serving at http://127\.0\.0\.1:(\d+)", said):
-                    yield Served(process, int(found[1]))
-                    return
-            raise LesioncapError(f"The server did not start: {said.strip()}")
-        finally:
-            process.kill()
-
-
-@dataclass(frozen=True)
-class Reply:
-    status: int
-    body: bytes
-    ms: float
-
-
-@dataclass(frozen=True)
-class Connection:
-    """The least of clients, since it shares the server's cores and a full one would be most of what is measured."""
-
-    reader: asyncio.StreamReader
-    writer: asyncio.StreamWriter
-
-    async def post(self, file: bytes) -> Reply:
-        began = time.perf_counter()
-        self.writer.write(
-            b"POST /v1/caption HTTP/1.1\r\nhost: localhost\r\ncontent-length: %d\r\n\r\n" % len(file) + file
-        )
-        head = await self.reader.readuntil(b"\r\n\r\n")
-        body = await self.reader.readexactly(int(head.partition(b"content-length:")[2].split()[0]))
-        return Reply(int(head.split()[1]), body, 1000 * (time.perf_counter() - began))
-
-
-@asynccontextmanager
-async def _connected(server: Served) -> AsyncIterator[Connection]:
-    connection = Connection(*await asyncio.open_connection("127.0.0.1", server.port))
-    try:
-        yield connection
-    finally:
-        connection.writer.close()
 
 
 async def _post_all(server: Served, files: Iterable[bytes], clients: int) -> list[Reply]:
@@ -89,7 +26,7 @@ async def _post_all(server: Served, files: Iterable[bytes], clients: int) -> lis
     waiting, replies = enumerate(files), dict[int, Reply]()
 
     async def client() -> None:
-        async with _connected(server) as connection:
+        async with connected(server) as connection:
             for index, file in waiting:
                 replies[index] = await connection.post(file)
 
@@ -113,7 +50,7 @@ class Frames:
 async def latency(server: Served, captioner: Captioner, files: list[bytes]) -> dict[str, Any]:
     """The two take turns, so that a change in the machine's load meets both."""
     inside, outside = [], []
-    async with _connected(server) as connection:
+    async with connected(server) as connection:
         for file in files:
             began = time.perf_counter()
             captioner.caption(file)

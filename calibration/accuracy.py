@@ -52,7 +52,8 @@ def fit_cpu_form(source: Bundle, config: QuantizationConfig, reference: Referenc
     with _cpu_trial(source, config, stages) as tested:
         captions = caption_agreement(reference, tested)
     agreement = Agreement(len(reference.inputs), None, next_token=round(tokens.share, 4), caption=round(captions, 4))
-    return replace(config, agreement=replace(agreement, **{metric.stored_as: round(first.share, 4)}))
+    shares = {metric.stored_as: round(first.share, 4), "findings": first.findings and round(first.findings, 4)}
+    return replace(config, agreement=replace(agreement, **shares))
 
 
 def fit_symmetric_form(source: Bundle, config: QuantizationConfig, reference: Reference) -> SymmetricConfig:

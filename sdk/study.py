@@ -29,9 +29,11 @@ class Study:
         """
         if file is None and result.source and Path(result.source).is_file():
             file = result.source
-        key: Hashable = file if isinstance(file, bytes) else file and os.fspath(file)
+        key: Hashable
         if file is None:
             key = len(self._study.results) if result.time_s is None else (result.source,)
+        else:
+            key = os.fspath(file)
         if key not in self._inputs:
             self._inputs[key] = len(self._inputs), self._input(result, file)
         number, source = self._inputs[key]

@@ -70,7 +70,12 @@ def mini():
 
 @pytest.fixture(scope="session")
 def mini_bundle():
-    return Bundle.open(locate("lux-mini"))
+    return Bundle.open(locate("lux-mini", "fp32"))
+
+
+@pytest.fixture(scope="session")
+def mini_float(mini_bundle):
+    return Captioner.load(mini_bundle.folder, "cpu")
 
 
 @pytest.fixture

@@ -61,6 +61,12 @@ def check_format_2(bundle, family, precision):
         for answer in json.loads(Path(family, "answers.json").read_text())[precision]:
             old, new = answer["record"], captioner.caption(answer["file"], **answer["options"]).to_dict()
             assert (new["status"], new["findings"], new["field"]) == ("ok", old["findings"], old["field"])
+            if new.get("doubt"):
+                # `verify` has shown that the segmenter's output is the old one. So small a segmenter leaves the lumen
+                # unclear, and that contour is now smoothed and made to hold the catheter.
+                assert new["vessel"]["vessel_area_px"] == pytest.approx(old["vessel"]["vessel_area_px"], rel=0.04)
+                assert len(new["regions"]) == len(old["regions"])
+                continue
             if family == "plaquecap":
                 sizes = {name: size for name, size in old["vessel"].items() if size is not None}
                 assert {name: new["vessel"][name] for name in sizes} == pytest.approx(sizes, rel=max(tolerance, 0.01))

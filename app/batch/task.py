@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Self
 
 from ...engine import Captioner, InputError, LesioncapError, ModelError
-from ...engine.bundle.store import DEFAULT_MODEL, EXPORTED_MODELS
+from ...engine.bundle.store import REFERENCE_MODELS
 from ..cli.models import load
 from ..reporting.text import setup_of
 from .worker import Options, Outcome, Unit, caption_units
@@ -30,7 +30,7 @@ class ModelSpec:
 
     @classmethod
     def of(cls, args: Namespace, captioner: Captioner, threads: int | None) -> Self:
-        name = args.model if args.model in (DEFAULT_MODEL, *EXPORTED_MODELS) else str(Path(args.model).absolute())
+        name = args.model if args.model in REFERENCE_MODELS else str(Path(args.model).absolute())
         return cls(name, args.device, args.backend, threads, _identity(captioner))
 
 

@@ -23,6 +23,7 @@ from ...training.families import TRAINING_FAMILIES
 from ...training.synthetic import synthetic_frame, write_simulated
 from . import models
 from .extras import require
+from .threads import using_threads
 
 _SUITABILITY_PHANTOMS = 24
 _LONG_FIELD = 150  # characters
@@ -33,7 +34,7 @@ def train(args: Namespace) -> int:
     from ...training.recipes.reader import read_recipe
     from ...training.trainer import train
 
-    with _telling_of_weights():
+    with _telling_of_weights(), using_threads(args.threads):
         try:
             recipe = read_recipe(args.recipe, inspect=True)
         except ModelError:
@@ -85,7 +86,8 @@ def simulate(args: Namespace) -> int:
 
 def export(args: Namespace) -> int:
     require("export", "export")
-    bundle = models.export(args.model, args.out, args.precision == "fp16", args.compact, args.overwrite)
+    with using_threads(args.threads):
+        bundle = models.export(args.model, args.out, args.precision == "fp16", args.compact, args.overwrite)
     print(f"Wrote {args.out} ({bundle.manifest.precision}); every stage agrees with PyTorch.")
     if SUITABILITY not in bundle.manifest.files:
         print(f"It has no fitted suitability check yet. Next: lesioncap calibrate {args.out} --data DIR --out BUNDLE")
@@ -97,20 +99,21 @@ def calibrate(args: Namespace) -> int:
     from ...calibration.calibrate import calibrate
 
     samples, rng = select(read_samples(args.data), args.split or "train"), np.random.default_rng(0)
-    source = Bundle.open(models.resolve(args.model, "fp32"))
-    family = source.manifest.family
-    config = calibrate(
-        source,
-        samples,
-        args.out,
-        vary=lambda frame: TRAINING_FAMILIES[family].other_site(frame, rng),
-        synthetic=[synthetic_frame(family, index, index % 4).pixels for index in range(_SUITABILITY_PHANTOMS)],
-        frames=args.frames,
-        gate_margin=args.gate_margin,
-        keep_float=args.keep_float,
-        int4=args.int4,
-        overwrite=args.overwrite,
-    )
+    with using_threads(args.threads):
+        source = Bundle.open(models.resolve(args.model, "fp32"))
+        family = source.manifest.family
+        config = calibrate(
+            source,
+            samples,
+            args.out,
+            vary=lambda frame: TRAINING_FAMILIES[family].other_site(frame, rng),
+            synthetic=[synthetic_frame(family, index, index % 4).pixels for index in range(_SUITABILITY_PHANTOMS)],
+            frames=args.frames,
+            gate_margin=args.gate_margin,
+            keep_float=args.keep_float,
+            int4=args.int4,
+            overwrite=args.overwrite,
+        )
     print(f"Wrote {args.out} ({'fp32' if args.keep_float else 'int8'}).")
     show(_quantization_summary(config))
     if config.symmetric and not config.symmetric.passed:

@@ -4,12 +4,14 @@ import io
 import os
 import sys
 import warnings
-from argparse import SUPPRESS, ArgumentParser, Namespace
+from argparse import SUPPRESS, Action, ArgumentParser, Namespace
 from collections.abc import Sequence
 from importlib import import_module
 from importlib.metadata import version
+from itertools import chain
 from keyword import iskeyword
 from pathlib import Path
+from typing import Any
 
 from .. import values
 
@@ -51,8 +53,17 @@ def _choose_model(args: Namespace) -> None:
 
     for option in ("model", "against", "peer"):
         check_name(getattr(args, option, None))
+    for model in getattr(args, "models", ()):
+        check_name(model)
     if getattr(args, "model", "") is None:
-        args.model = "lux-base" if args.command == "bench" else "lux-mini"
+        args.model = "lux-mini"
+
+
+class _Join(Action):
+    """Makes one list of `--batch 1,4 8 --batch 16`, with each value once."""
+
+    def __call__(self, parser: ArgumentParser, namespace: Namespace, lists: Any, option: str | None = None) -> None:
+        setattr(namespace, self.dest, list(dict.fromkeys(chain(getattr(namespace, self.dest), *lists))))
 
 
 def _parser() -> ArgumentParser:
@@ -71,10 +82,16 @@ def _parser() -> ArgumentParser:
         sub.add_argument("--model", help=DEFAULT_MODEL_HELP)
         sub.add_argument("model", nargs="?", default=SUPPRESS, metavar="MODEL", help="the same as --model")
 
-    def runtime(sub: ArgumentParser) -> None:
+    def threads(sub: ArgumentParser) -> None:
+        sub.add_argument("--threads", type=values.threads, help="CPU threads (default: the usable cores)")
+
+    def device(sub: ArgumentParser) -> None:
         sub.add_argument("--device", choices=("auto", "cpu", "cuda"), default="auto", help="default: auto")
         backends = ("auto", "onnxruntime", "tensorrt", "pytorch")
         sub.add_argument("--backend", choices=backends, default="auto", help="default: auto")
+
+    def runtime(sub: ArgumentParser) -> None:
+        device(sub)
         sub.add_argument("--threads", type=values.positive, help="CPU threads (default: the usable cores, up to 8)")
 
     def output(sub: ArgumentParser, what: str) -> None:
@@ -162,6 +179,7 @@ def _parser() -> ArgumentParser:
     sub.add_argument("--start", type=Path, action="append", metavar="CHECKPOINT", help=about)
     sub.add_argument("--caveat", metavar="TEXT", help="a sentence on its labels, for every record and report")
     data(sub, required=False)
+    threads(sub)
     output(sub, "checkpoint")
 
     sub = command("import", "commands", "Make a checkpoint, and its recipe, of parts that were trained elsewhere.")
@@ -185,6 +203,7 @@ def _parser() -> ArgumentParser:
     )
     sub.add_argument("--precision", choices=("fp32", "fp16"), default="fp32", help="fp16 is for GPUs (default: fp32)")
     sub.add_argument("--compact", action="store_true", help="store an fp32 bundle's weights as float16")
+    threads(sub)
     output(sub, "bundle")
 
     sub = command("calibrate", "commands", "Fit the suitability check and make an int8 bundle that agrees with fp32.")
@@ -196,6 +215,7 @@ def _parser() -> ArgumentParser:
     about = "write an fp32 bundle with the suitability check and the quantization config, for `build`"
     sub.add_argument("--keep-float", action="store_true", help=about)
     data(sub, "train")
+    threads(sub)
     output(sub, "bundle")
 
     sub = command("build", "commands", "Build TensorRT engines for this machine's GPU, or for a named one.")
@@ -236,20 +256,35 @@ def _parser() -> ArgumentParser:
     as_json(sub)
     runtime(sub)
 
-    sub = command("bench", "bench", "Time a model from file to caption, beside eager PyTorch.")
-    sub.add_argument("--model", help="a reference model or a bundle (default: lux-base)")
+    sub = command("bench", "bench", "Time a model beside eager PyTorch, or size a deployment.")
+    about = "a reference model or a bundle; name several to see them side by side (default: lux-base)"
+    sub.add_argument("--model", dest="models", nargs="+", action="extend", default=[], metavar="MODEL", help=about)
     sub.add_argument("--peer", metavar="BUNDLE|CHECKPOINT", help="for an int8 bundle, the float model it came from")
     sub.add_argument("--image", type=Path, help="the frame to time (default: a synthetic 720 x 576 JPEG)")
-    sub.add_argument("--tokens", type=values.positive, default=40, help="tokens forced (default: 40)")
+    about = "tokens forced (default: 40 beside PyTorch, and each model's own captions in sizing)"
+    sub.add_argument("--tokens", type=values.positive, help=about)
     sub.add_argument("--runs", type=values.positive, default=10, help="timed runs of each (default: 10)")
     sub.add_argument("--peers", action="store_true", help="also time other runtimes on the same model")
     sub.add_argument("--full", action="store_true", help="run the whole benchmark, which takes much longer")
     sub.add_argument("--plot", type=Path, metavar="FILE", help="also draw the timings to this file")
+    sub.add_argument("--csv", type=Path, metavar="FILE", help="also write the timings to this file")
+    sub.add_argument("--overwrite", action="store_true", help="replace that file if it is already there")
     data(sub, required=False)
     sub.add_argument("--gpu-check", action="store_true", help="check and time every GPU path, offline; prints JSON")
     sub.add_argument(
         "--budget", type=float, default=1.45, help="seconds an image that --gpu-check allows (default: 1.45)"
     )
     as_json(sub)
-    runtime(sub)
+    device(sub)
+    group = sub.add_argument_group("sizing a deployment")
+    for name, item, about in (
+        ("--threads", values.threads, "CPU threads, such as 1,2,4 (default: the usable cores, up to 8)"),
+        ("--batch", values.batch, "frames given at once, such as 1,4,16 (default: 1)"),
+        ("--rate", values.rate, "requests a second that arrive at the server, such as 5,10,20"),
+    ):
+        listed = values.list_of(item)
+        group.add_argument(name, type=listed, nargs="+", action=_Join, default=[], metavar="N,N", help=about)
+    group.add_argument("--seconds", type=values.amount, default=10, help="for each --rate (default: 10)")
+    about = "your own images, DICOM files, videos or folders of them (default: those of --data, or synthetic ones)"
+    group.add_argument("--frames", type=Path, nargs="+", action="extend", default=[], metavar="INPUT", help=about)
     return parser

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 
 def resolve(model: str, precision: str = "int8") -> Path:
-    """Returns the bundle's folder for a name or a path. `precision` chooses among a `-base` model's."""
+    """Returns the bundle's folder for a name or a path. `precision` chooses among a reference model's."""
     if model in EXPORTED_MODELS and not cached_bundle(model, precision).is_dir():
         target = cached_bundle(model, precision)
         require("export", f"The first use of {model}")
@@ -61,7 +61,7 @@ def load_torch(model: str) -> tuple["Network", "Header", list[Path]]:
         folder = TRAINED_PARTS / model
         return *load_checkpoint(folder / "checkpoint.safetensors"), [folder / SUITABILITY, folder / CALIBRATION]
     if model == DEFAULT_MODEL or Path(model).is_dir():
-        bundle = Bundle.open(locate(model))
+        bundle = Bundle.open(locate(model, "fp32"))
         return *load_bundle(bundle), bundle.calibration_files()
     return *load_checkpoint(Path(model)), []
 

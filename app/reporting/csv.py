@@ -2,8 +2,10 @@
 
 import csv
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, TextIO
 
+from ...engine.files import atomic
 from .reporter import Reporter
 
 _FORMULA = ("=", "+", "-", "@", "\t", "\r", "\n")
@@ -33,7 +35,19 @@ class Table:
             "notice": record["model"].get("notice"),
             "caveat": record["model"].get("caveat"),
         }
-        return {name: _as_text(value) if isinstance(value, str) else value for name, value in values.items()}
+        return _cells(values)
+
+
+def write_rows(path: Path, rows: Sequence[dict[str, Any]]) -> None:
+    """Writes any table, with a column for each key that a row has."""
+    with atomic(path) as partial, partial.open("w", encoding="utf-8-sig", newline="") as file:
+        writer = csv.DictWriter(file, list(dict.fromkeys(name for row in rows for name in row)))
+        writer.writeheader()
+        writer.writerows(map(_cells, rows))
+
+
+def _cells(values: dict[str, Any]) -> dict[str, Any]:
+    return {name: _as_text(value) if isinstance(value, str) else value for name, value in values.items()}
 
 
 def _as_text(value: str) -> str:

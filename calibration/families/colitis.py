@@ -16,16 +16,28 @@ _ROW = range(1)
 
 
 def grade_agreement(reference: Reference, tested: Pipeline) -> Match:
-    """Returns the share of the reference's frames on which `tested` gives the same grade.
+    """Returns the share of the reference's frames on which `tested` gives the same grade, and the same findings.
 
-    The median error of each logit is cancelled first, and returned as the offsets that the bundle is to add.
+    The median error of each grade's logit is cancelled first, and returned as the offsets that the bundle is to add.
     """
-    logits = []
+    heads = [name for name in ("grade_logits", "finding_logits") if name in reference.outputs[0].outputs]
+    found: dict[str, list[np.ndarray]] = {name: [] for name in heads}
     for model_input in reference.inputs:
         tested.encode([model_input], _ROW, ("encoder",))
-        logits.append(tested.frames.read("grade_logits", _ROW))
-    exact = np.stack([output.outputs["grade_logits"] for output in reference.outputs])
-    errors = np.concatenate(logits) - exact
+        for name in heads:
+            found[name].append(tested.frames.read(name, _ROW).ravel())
+    exact = {name: np.stack([output.outputs[name].ravel() for output in reference.outputs]) for name in heads}
+    match = _same_grades(exact["grade_logits"], np.stack(found["grade_logits"]))
+    if "finding_logits" not in heads:
+        return match
+    errors = np.stack(found["finding_logits"]) - exact["finding_logits"]
+    # The decoder reads only which logits are positive. [i, j] is frame i with frame j's error.
+    kept = ((exact["finding_logits"][:, None] + errors > 0) == (exact["finding_logits"][:, None] > 0)).all(2)
+    return replace(match, findings=float(kept.mean()), error=match.error + float(np.abs(errors).mean()))
+
+
+def _same_grades(exact: np.ndarray, logits: np.ndarray) -> Match:
+    errors = logits - exact
     errors -= errors.mean(1, keepdims=True)
     offsets = -np.median(errors, 0)
     errors += offsets
@@ -50,7 +62,7 @@ def _text_memory(prefix: str, tokens: str) -> QuantizedModules:
 
 LUX = Family(
     subject="mucosa",
-    agreement=AgreementMetric("grades", "grade", 0.97, grade_agreement),
+    agreement=AgreementMetric("grades and findings", "grade", 0.97, grade_agreement),
     quantized={
         "encoder": QuantizedModules(backbone="encoder.backbone", matmuls=("encoder.fusion",)),
         "memory": QuantizedModules(matmuls=("decoder.layers.*",), per_channel=("decoder.layers.*.visual_kv",)),

@@ -20,11 +20,12 @@ class Match:
     error: float  # ranks causes where the share is too coarse
     expected: float = 1.0  # the share if each frame's error met each frame's margin: it owes less to luck
     offsets: tuple[float, ...] = ()  # added to the tested logits first
+    findings: float | None = None  # the expected share of frames that keep all their findings, where there are any
 
     @property
     def score(self) -> float:
         """The figure that the accuracy gate judges."""
-        return min(self.share, self.expected)
+        return min(self.share, self.expected, 1 if self.findings is None else self.findings)
 
 
 @dataclass(frozen=True)

@@ -38,6 +38,7 @@ class Agreement(Settings, frozen=True, omit_defaults=True):
     next_token: float  # given fp32's tokens and stage inputs, past the forced prefix
     caption: float
     dice: float | None = None  # in place of the grade, where the first stage segments
+    findings: float | None = None  # all of a frame's, with each frame's error paired with every frame's margins
 
 
 class SymmetricConfig(Settings, frozen=True):

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from contextvars import ContextVar
 from functools import cache
 from pathlib import Path
 
@@ -19,6 +20,7 @@ import onnxruntime
 
 CUDA_PROVIDER = "CUDAExecutionProvider"
 CUDA_ADVICE = "ONNX Runtime cannot load CUDA or cuDNN; install onnxruntime-gpu[cuda,cudnn]."
+CHOSEN_THREADS = ContextVar[int | None]("threads", default=None)  # for a command that opens many sessions
 _LIGHT_STAGES = (GRAPH_STAGE, "pick")  # too little work to pay for waking a thread
 # A serialised graph, since the base install has no `onnx`: int32[4,16] y = MatMulInteger(uint8[4,64] a, int8[64,16] b)
 _MATMUL = bytes.fromhex(
@@ -41,7 +43,7 @@ def check_installation() -> None:
 
 def default_threads() -> int:
     """The cores that this process may use. A decode step is bound by memory, and gains nothing past 8."""
-    return min(usable_cores(), 8)
+    return CHOSEN_THREADS.get() or min(usable_cores(), 8)
 
 
 @cache

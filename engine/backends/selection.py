@@ -4,7 +4,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ..bundle.manifest import Bundle
-from ..bundle.store import EXPORTED_MODELS, cached_bundle
+from ..bundle.store import DEFAULT_MODEL, REFERENCE_MODELS, cached_bundle, locate
 from ..errors import DeviceError, InputError
 from .base import Backend
 from .cuda import require_cuda
@@ -40,13 +40,13 @@ def gpu_can_run(bundle: Bundle, backend: str) -> bool:
 
 
 def precision_for(model: str | Path, device: str, backend: str) -> str:
-    """Which of a `-base` model's bundles to run: fp16 on a GPU, and int8 on a CPU."""
-    if model not in EXPORTED_MODELS or device == "cpu":
+    """Which of a reference model's bundles to run: fp16 on a GPU, and int8 on a CPU."""
+    if model not in REFERENCE_MODELS or device == "cpu":
         return "int8"
     if wants_gpu(device, backend):
         _gpu()
         return "fp16"
-    half = cached_bundle(str(model), "fp16")
+    half = locate(model, "fp16") if model == DEFAULT_MODEL else cached_bundle(str(model), "fp16")
     usable = has_gpu() and (has_ort_cuda() or (half.is_dir() and gpu_can_run(Bundle.open(half), backend)))
     return "fp16" if usable else "int8"
 

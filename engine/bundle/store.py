@@ -9,11 +9,8 @@ from ..machine import fingerprint
 from .manifest import MANIFEST
 
 DEFAULT_MODEL = "lux-mini"
-EXPORTED_MODELS = (
-    "lux-base",
-    "dual-base",
-    "plaquecap-base",
-)  # they ship as trained parts, and are exported into the cache
+EXPORTED_MODELS = ("lux-base", "dual-base", "plaquecap-base")  # shipped as trained parts, and exported into the cache
+REFERENCE_MODELS = (DEFAULT_MODEL, *EXPORTED_MODELS)
 TRAINED_PARTS = Path(__file__).parents[2] / "models" / "weights"
 _SHIPPED = Path(__file__).parents[1] / "bundles"
 
@@ -33,7 +30,7 @@ def cached_bundle(name: str, precision: str) -> Path:
 
 def check_name(model: object) -> None:
     """Raises `ModelError` for a name that a user gave, if it is both a reference model's and a bundle's or a file's."""
-    if model not in (DEFAULT_MODEL, *EXPORTED_MODELS):
+    if model not in REFERENCE_MODELS:
         return
     if (path := Path(str(model))).is_file() or (path / MANIFEST).is_file():
         raise ModelError(
@@ -43,9 +40,9 @@ def check_name(model: object) -> None:
 
 
 def locate(model: str | Path, precision: str = "int8") -> Path:
-    """The folder of a reference model or of a bundle."""
+    """The folder of a bundle, or of a reference model at that precision. `lux-mini` has one bundle for any float."""
     if model == DEFAULT_MODEL:
-        return _shipped(_SHIPPED, DEFAULT_MODEL)
+        return _shipped(_SHIPPED, f"{DEFAULT_MODEL}-int8" if precision == "int8" else DEFAULT_MODEL)
     if model in EXPORTED_MODELS:
         folder = cached_bundle(str(model), precision)
         if not folder.is_dir():
@@ -55,5 +52,5 @@ def locate(model: str | Path, precision: str = "int8") -> Path:
     if Path(model).is_file():
         raise ModelError(f"{model} is a file, not a bundle; `lesioncap export` makes a bundle of a checkpoint.")
     if not Path(model).is_dir():
-        raise ModelError(f"{model} is no bundle folder and no model ({', '.join([DEFAULT_MODEL, *EXPORTED_MODELS])}).")
+        raise ModelError(f"{model} is no bundle folder and no model ({', '.join(REFERENCE_MODELS)}).")
     return Path(model)

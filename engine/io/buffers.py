@@ -80,7 +80,7 @@ class PixelBuffer:
             raise InputError("The pixel buffer is read-only, so nothing can be drawn in it.")
         if (points := cv2.findNonZero(cv2.extractChannel(layer, 3))) is None:
             return
-        xs, ys = points.reshape(-1, 2).T
+        xs, ys = points.reshape(-1, 2).astype(np.intp).T
         alpha = layer[ys, xs, 3] / 255
         colours = (layer[ys, xs, :3] / alpha[:, None]).clip(0, 255)
 
@@ -95,8 +95,8 @@ class PixelBuffer:
                     blend(chroma[0], (ys // 2, xs // 2, channel), values)
             else:
                 y0, u_at, y1, v_at = _PACKED[self.format]
-                for channel, values in ((np.where(xs % 2, y1, y0), y), (u_at, u), (v_at, v)):
-                    blend(first, (ys, xs // 2, channel), values)
+                for byte, values in ((np.where(xs % 2, y1, y0), y), (u_at, u), (v_at, v)):
+                    blend(first, (ys, xs // 2, byte), values)
         elif self.format == "grey":
             blend(first, (ys, xs, 0), colours.max(1))
         else:

@@ -1,6 +1,7 @@
 """What every transformer here shares: heads, attention and the K/V cache."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 KeyValue = tuple[Tensor, Tensor]
@@ -17,6 +18,9 @@ def join_heads(x: Tensor) -> Tensor:
 
 def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None) -> Tensor:
     """Returns softmax(q k^T + bias) v. The caller applies any scale. The softmax is in fp32 at any precision."""
+    if not (torch.is_grad_enabled() or torch.onnx.is_in_onnx_export()):  # exports keep the operators that are rewritten
+        mask = None if bias is None else bias.clamp(min=torch.finfo(q.dtype).min).to(q.dtype)
+        return F.scaled_dot_product_attention(q, k, v, mask, scale=1.0)
     scores = (q @ k.transpose(2, 3)).float()
     return (scores if bias is None else scores + bias).softmax(3).to(v.dtype) @ v
 

@@ -38,8 +38,16 @@ class WrongEnvironment(Exception):
 
 
 # A subclass comes before its base.
-_CODES = {InvalidArgument: 1, InputError: 2, ModelError: 3, DeviceError: 4, TimedOut: 6, Cancelled: 5}
-_CODES |= {Closed: 7, WrongEnvironment: 8}
+_CODES = {
+    InvalidArgument: 1,
+    InputError: 2,
+    ModelError: 3,
+    DeviceError: 4,
+    TimedOut: 6,
+    Cancelled: 5,
+    Closed: 7,
+    WrongEnvironment: 8,
+}
 
 _handles = itertools.count(1)
 _models: dict[int, Captioner] = {}
@@ -139,7 +147,7 @@ def _named(literal: Any, number: int) -> Any:
     """The header numbers each of these from 1, in the order of its `Literal`. 0 is none."""
     names = (None, *get_args(literal))
     if not 0 <= number < len(names):
-        raise InputError(f"{number} is not the value of any of {', '.join(names[1:])}.")
+        raise InputError(f"{number} is not the value of any of {', '.join(get_args(literal))}.")
     return names[number]
 
 

@@ -105,9 +105,10 @@ def test_an_interrupted_local_run_continues_on_local_workers_that_keep_to_loopba
 
     def look():
         processes = [psutil.Process(), *(p for p in psutil.Process().children() if p.pid not in others)]
-        sockets.extend(connection for process in processes for connection in process.net_connections())
+        sockets.extend(c for process in processes for c in process.net_connections() if c.laddr not in earlier)
 
     sockets, others = [], {process.pid for process in psutil.Process().children()}
+    earlier = {connection.laddr for connection in psutil.Process().net_connections()}  # such as another test's download
     at_frame(15, interrupt, monkeypatch)
     assert main(COMMAND) == 130
     at_frame(20, look, monkeypatch)

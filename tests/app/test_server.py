@@ -17,7 +17,7 @@ from browsing import TOKEN, running
 from clinical import shades, write_dicom, write_video
 from hosting import braked, encoded, eventually, untimed
 from lesioncap.app.cli.main import main
-from lesioncap.benchmarks.serving import served
+from lesioncap.benchmarks.interfaces.client import served
 from lesioncap.engine import Captioner, ModelError
 from lesioncap.engine.io import images
 from PIL import Image

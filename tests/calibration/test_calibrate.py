@@ -68,10 +68,10 @@ def test_int8_that_never_holds_is_refused(mini_bundle):
         )
 
 
-def test_a_calibrated_float_bundle_becomes_int8_with_no_data(mini_bundle, mini, frames, tmp_path):
+def test_a_calibrated_float_bundle_becomes_int8_with_no_data(mini_bundle, mini_float, frames, tmp_path):
     calibrate.quantize_as_calibrated(mini_bundle, tmp_path / "int8")
     result = Captioner.load(tmp_path / "int8").caption(frames[0])
-    assert (result.model["precision"], result.grade.label) == ("int8", mini.caption(frames[0]).grade.label)
+    assert (result.model["precision"], result.grade.label) == ("int8", mini_float.caption(frames[0]).grade.label)
 
 
 def test_too_few_frames_write_nothing(data, tmp_path, capsys):

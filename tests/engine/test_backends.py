@@ -10,8 +10,10 @@ import pytest
 import torch
 from backend_contract import BackendContract
 from lesioncap.benchmarks.gpu.parity import check_a_b_a
+from lesioncap.calibration.calibrate import quantize_as_calibrated
 from lesioncap.engine import Captioner, DeviceError, InputError, ModelError
 from lesioncap.engine.backends.selection import has_gpu, has_ort_cuda
+from lesioncap.engine.bundle.store import locate
 from lesioncap.engine.decoding.search import DecodingParams
 from lesioncap.engine.families.colitis.lux import LuxPipeline
 from lesioncap.engine.families.colitis.preprocessing import prepare
@@ -24,9 +26,9 @@ class TestContract(BackendContract):
     @pytest.fixture(scope="class", params=["onnxruntime", "pytorch", "int8"])
     @classmethod
     def captioner(cls, request):
-        if request.param == "int8":
-            return Captioner.load(request.getfixturevalue("mini_int8").folder)
-        return torch_captioner("lux-mini", "cpu") if request.param == "pytorch" else Captioner.load("lux-mini", "cpu")
+        if request.param == "pytorch":
+            return torch_captioner("lux-mini", "cpu")
+        return Captioner.load(locate("lux-mini", "int8" if request.param == "int8" else "fp32"), "cpu")
 
 
 def test_a_stale_input_fails_a_b_a(mini_model, mini_bundle, frames):
@@ -88,3 +90,11 @@ def test_the_gpu_modules_import_without_a_gpu():
     modules = ", ".join(f"lesioncap.engine.backends.cuda.{name}" for name in ("onnxruntime", "tensorrt"))
     script = f"import {modules}, sys; print('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "False\n"
+
+
+def test_the_default_model_runs_the_int8_form_of_its_float_bundle(mini, mini_bundle, tmp_path):
+    quantize_as_calibrated(mini_bundle, tmp_path / "int8")
+    assert mini.backend.precision == "int8"
+    for name in ("encoder.data", "step.data", "gate.safetensors"):
+        ours, shipped = (np.fromfile(folder / name, np.uint8) for folder in (tmp_path / "int8", mini.bundle.folder))
+        assert np.mean(ours == shipped) > 0.99  # a weight on the edge of a step may round either way

@@ -12,8 +12,8 @@ def edit(folder, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
-def test_a_bundle_runs_from_a_path_with_spaces_and_accents(bundle_copy, mini, frames):
-    assert Captioner.load(bundle_copy, "cpu").caption(frames[0]) == mini.caption(frames[0])
+def test_a_bundle_runs_from_a_path_with_spaces_and_accents(bundle_copy, mini_float, frames):
+    assert Captioner.load(bundle_copy, "cpu").caption(frames[0]) == mini_float.caption(frames[0])
 
 
 @pytest.mark.parametrize(

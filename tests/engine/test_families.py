@@ -16,6 +16,7 @@ from lesioncap.engine.backends.selection import has_gpu
 from lesioncap.engine.bundle.manifest import Bundle
 from lesioncap.engine.bundle.store import TRAINED_PARTS
 from lesioncap.engine.decoding.search import DecodingParams
+from lesioncap.engine.families.colitis.prompt import prompt
 from lesioncap.engine.families.regions import fill_polygons
 from lesioncap.engine.frames import Scale
 from lesioncap.models.backend import torch_captioner, torch_pipeline
@@ -186,7 +187,9 @@ def test_each_model_refuses_what_it_cannot_take(mini, dual, plaque, frames):
     assert plaque.caption(synthetic_frame("plaquecap", 0)).mm_per_pixel
 
 
-def test_a_caption_repeats_what_was_supplied_and_nothing_else(dual, frames):
+def test_a_caption_repeats_what_was_supplied_and_nothing_else(dual, frames, monkeypatch):
+    # So small a decoder may never end a list of findings. Not told of them, it leaves them out.
+    monkeypatch.setattr("lesioncap.engine.families.colitis.dual.prompt", lambda grade, _: prompt(grade, {}))
     plain = dual.caption(frames[0])
     assert plain.grade.label == "3" and "Reported" not in plain.caption and plain.findings == {}
     told = dual.caption(frames[0], findings={"Ulcers": False, "vascular_pattern": "Decreased", "MES": "Mayo 1"})

@@ -21,8 +21,8 @@ def test_an_interrupted_export_leaves_nothing(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(("weight", "stage"), [("graph.second.weight", "graph"), ("decoder.final_norm.weight", "step")])
-def test_the_check_names_the_stage_that_differs(mini, mini_model, frames, weight, stage):
-    exported = LuxPipeline(mini.bundle.manifest, mini.bundle.tokenizer(), mini.backend)
+def test_the_check_names_the_stage_that_differs(mini_float, mini_model, frames, weight, stage):
+    exported = LuxPipeline(mini_float.bundle.manifest, mini_float.bundle.tokenizer(), mini_float.backend)
     exporting.check_stages(exported, torch_pipeline(*mini_model), frames[0])
     mini_model[0].get_parameter(weight)[:20] *= 1.5
     with pytest.raises(ModelError, match=f"The {stage} stage"):
@@ -40,17 +40,17 @@ def test_an_fp16_bundle_multiplies_in_fp16_and_normalises_in_fp32(mini_fp16):
     assert {kind for op, kind in seen if op in ("RMSNormalization", "Softmax")} == {single}
 
 
-def test_a_true_fp16_run_keeps_the_captions(mini_fp16, mini, frames):
+def test_a_true_fp16_run_keeps_the_captions(mini_fp16, mini_float, frames):
     half = torch_captioner(mini_fp16.folder, "cpu")  # ONNX Runtime's CPU kernels would widen to fp32
     assert half.backend.allocate((1,), mini_fp16.manifest.stages["step"].inputs["cache_k0"].dtype).dtype == torch.half
-    for ours, theirs in zip(half.caption_many(frames[:3]), mini.caption_many(frames[:3]), strict=True):
+    for ours, theirs in zip(half.caption_many(frames[:3]), mini_float.caption_many(frames[:3]), strict=True):
         assert (ours.caption, ours.model["precision"]) == (theirs.caption, "fp16")
 
 
-def test_an_export_carries_the_gate(mini_fp16, mini, frames):
+def test_an_export_carries_the_gate(mini_fp16, mini_float, frames):
     assert [path.name for path in mini_fp16.calibration_files()] == ["gate.safetensors", "calibration.json"]
     ours = Captioner.load(mini_fp16.folder, "cpu").caption(frames[0])
-    assert dataclasses.astuple(ours.grade)[0] == mini.caption(frames[0]).grade.label
+    assert dataclasses.astuple(ours.grade)[0] == mini_float.caption(frames[0]).grade.label
 
 
 def test_fp16_and_int8_do_not_go_back_to_fp32(mini_fp16, mini_int8, tmp_path):

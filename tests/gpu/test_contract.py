@@ -45,12 +45,12 @@ def captioner(request, gpu, mini_bundle):
 
 
 class TestContract(BackendContract):
-    def test_closing_one_of_two_models_leaves_the_other_working(self, captioner, mini, frames):
+    def test_closing_one_of_two_models_leaves_the_other_working(self, captioner, mini_float, frames):
         if captioner.backend.name != "pytorch":
             pytest.skip("only PyTorch's graphs share a workspace")
         with torch_captioner(captioner.bundle.folder, "cuda") as other:
-            assert_same_captions(other, list(other.caption_many(frames[:2])), list(mini.caption_many(frames[:2])))
-        assert_same_captions(captioner, list(captioner.caption_many(frames)), list(mini.caption_many(frames)))
+            assert_same_captions(other, list(other.caption_many(frames[:2])), list(mini_float.caption_many(frames[:2])))
+        assert_same_captions(captioner, list(captioner.caption_many(frames)), list(mini_float.caption_many(frames)))
 
 
 def test_copies_keep_their_values_when_pinned_memory_runs_out(gpu):

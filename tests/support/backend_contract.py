@@ -31,8 +31,8 @@ class BackendContract:
         assert captioner.verify() == 2
 
     @pytest.mark.parametrize("beams", [1, 4])
-    def test_tokens_equal_the_default_back_ends(self, captioner, mini, frames, beams):
-        assert_same_captions(captioner, *(list(c.caption_many(frames, beams=beams)) for c in (captioner, mini)))
+    def test_tokens_equal_the_default_back_ends(self, captioner, mini_float, frames, beams):
+        assert_same_captions(captioner, *(list(c.caption_many(frames, beams=beams)) for c in (captioner, mini_float)))
 
     def test_cached_logits_equal_uncached_up_to_the_limit(self, captioner, pipeline, mini_model, frames):
         model, row = mini_model[0], range(1)

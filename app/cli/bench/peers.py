@@ -1,4 +1,4 @@
-"""The `bench` command."""
+"""`bench`, for one model beside PyTorch and other runtimes."""
 
 import json
 import os
@@ -10,69 +10,61 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from ...calibration.dataset import read_samples, select
-from ...engine import Captioner, Frame, InputError
-from ...engine.backends.cuda import require_cuda
-from ...engine.backends.onnxruntime import OrtBackend, default_threads
-from ...engine.bundle.store import EXPORTED_MODELS
-from ...engine.frames import read_frame
-from ...training.synthetic import synthetic_frame
-from . import models
-from .commands import show
-from .extras import require
+from ....calibration.dataset import read_samples, select
+from ....calibration.quantization.config import QuantizationConfig
+from ....engine import Captioner, Frame, InputError
+from ....engine.backends.onnxruntime import OrtBackend, default_threads
+from ....engine.bundle.manifest import CALIBRATION, Bundle
+from ....engine.frames import read_frame
+from ....training.synthetic import synthetic_frame
+from ...reporting.csv import write_rows
+from .. import models
+from ..commands import show
+from ..extras import require
 
 if TYPE_CHECKING:
-    from ...benchmarks.latency import Work
+    from ....benchmarks.latency import Work
 
 _OWN_FRAMES = 24  # for the figures on a model's own captions
-_TIMED = ("engine", "torch_compile", "eager_pytorch")
+_TOKENS = 40
 
 
-def bench(args: Namespace) -> int:
-    require("export", "bench")
-    if args.gpu_check:
-        return _gpu_check(args.budget)
-    if args.plot:
-        require("bench", "--plot")
-    if args.data:
-        require("evaluate", "--data")
+def compare_with_peers(args: Namespace) -> None:
+    require("export", "A comparison with PyTorch")
+    threads = args.threads[0] if args.threads else default_threads()
+    args = Namespace(**vars(args) | {"model": args.models[0], "threads": threads, "tokens": args.tokens or _TOKENS})
     if args.peers and args.tokens <= 8:
         raise InputError("--peers needs more than 8 --tokens, since it takes the time of the first 8 off.")
     with tempfile.TemporaryDirectory(prefix="lesioncap-") as scratch:
         report = msgspec.to_builtins(_measure(args, Path(scratch)))
     print(json.dumps(report)) if args.json else _print(report)
+    if args.csv:
+        setup = {name: report[name] for name in ("model", "device", "threads", "tokens")}
+        rows = [
+            setup | {"runtime": name, "precision": precision} | report[name]
+            for name, precision in report["precisions"].items()
+        ]
+        write_rows(args.csv, rows)
     if args.plot:
-        from ...benchmarks.plot import draw
+        from ....benchmarks.plot import draw
 
         draw(report, args.plot)
-    return 0
-
-
-def _gpu_check(budget: float) -> int:
-    require_cuda()
-    from ...benchmarks.gpu.check import gpu_check
-
-    report = gpu_check(budget)
-    print(json.dumps(report, indent=2))
-    return 0 if report["passed"] else 1
 
 
 def _measure(args: Namespace, scratch: Path) -> dict[str, Any]:
     import torch
 
-    from ...benchmarks.compiled import CompiledBackend
-    from ...benchmarks.decoders import per_token
-    from ...benchmarks.latency import Work, caption_forced, interleave, machine, peak_megabytes, synthetic_work
-    from ...benchmarks.profile import stage_times
-    from ...models.backend import TorchBackend
-    from ...models.layers.t5 import Decoder as T5Decoder
+    from ....benchmarks.compiled import CompiledBackend
+    from ....benchmarks.decoders import per_token
+    from ....benchmarks.latency import Work, caption_forced, interleave, machine, peak_megabytes, synthetic_work
+    from ....benchmarks.profile import precision_of, stage_times
+    from ....models.backend import TorchBackend
+    from ....models.layers.t5 import Decoder as T5Decoder
 
-    threads = args.threads or default_threads()
+    threads = args.threads
     torch.set_num_threads(threads)
     engine = models.load(args)
     manifest, device = engine.bundle.manifest, engine.backend.device
-    if manifest.precision == "int8" and args.model not in EXPORTED_MODELS and not args.peer:
-        raise InputError("An int8 bundle holds no float weights for PyTorch; name its fp32 bundle with --peer.")
     network = models.load_torch(args.peer or args.model)[0].to(device)
     shape = network.stages().keys(), network.manifest_fields()["preprocessing"]
     if shape != (manifest.stages.keys(), manifest.preprocessing):
@@ -86,27 +78,43 @@ def _measure(args: Namespace, scratch: Path) -> dict[str, Any]:
     timings = interleave({n: partial(caption_forced, c, work, args.tokens) for n, c in contenders.items()}, args.runs)
     report = {"model": manifest.name, "precision": manifest.precision, "device": device, "threads": threads}
     report |= {"tokens": args.tokens, "runs": args.runs, **timings}
+    report["precisions"] = dict.fromkeys(contenders, network.precision) | {"engine": precision_of(engine)}
     report["speedup"] = round(timings["eager_pytorch"].median_ms / timings["engine"].median_ms, 2)
     report["peak_memory_mb"] = peak_megabytes(engine.bundle.folder, work, args.tokens, args.device, threads)
     if isinstance(engine.backend, OrtBackend):
         report["stages_ms"] = stage_times(engine.bundle, work, args.tokens, threads, args.runs)
     if args.peers and not engine.backend.asynchronous and isinstance(network.decoder, T5Decoder):
         frame, optimum = Frame(read_frame(work.image)), os.environ.get("LESIONCAP_OPTIMUM_PYTHON")
-        report["decoder"] = per_token(engine, network, frame, args.tokens, threads, args.runs, scratch, optimum)
+        equal = _at_8_bits(args, engine, scratch)
+        report["decoder"] = per_token(engine, network, frame, args.tokens, threads, args.runs, scratch, optimum, equal)
     if args.full or args.data:
         report |= _workloads(args, engine, contenders["eager_pytorch"], work, threads, scratch)
     return report | {"machine": machine()}
 
 
+def _at_8_bits(args: Namespace, engine: Captioner, scratch: Path) -> Captioner | None:
+    """Returns the model with the peers' 8-bit decoder weights, unless the engine has them or is not calibrated."""
+    from ....benchmarks.decoders import with_8_bit_step
+    from ....benchmarks.profile import step_bits
+
+    if step_bits(engine.bundle) == 8 or CALIBRATION not in engine.bundle.manifest.files:
+        return None
+    named = args.peer or args.model
+    source = models.export(named, scratch / "fp32") if Path(named).is_file() else None
+    source = source or Bundle.open(models.resolve(named, "fp32"))
+    config = QuantizationConfig.read(engine.bundle.path(CALIBRATION))
+    return with_8_bit_step(source, config, scratch / "int8", args.threads)
+
+
 def _workloads(
     args: Namespace, engine: Captioner, eager: Captioner, work: "Work", threads: int, scratch: Path
 ) -> dict[str, Any]:
-    from ...benchmarks import workloads
+    from ....benchmarks import workloads
 
     report: dict[str, Any] = {}
     sources: list[Path | Frame] = [synthetic_frame(engine.bundle.manifest.family, n) for n in range(args.runs)]
     if args.data:
-        from ...calibration.evaluation.evaluate import evaluate
+        from ....calibration.evaluation.evaluate import evaluate
 
         samples = select(read_samples(args.data), "test")
         sources = [sample.file for sample in samples[:: max(len(samples) // _OWN_FRAMES, 1)]]
@@ -123,12 +131,11 @@ def _workloads(
 def _print(report: dict[str, Any]) -> None:
     print(f"{report['model']} {report['precision']} on {report['device']}, {report['threads']} threads")
     print(f"File to caption, {report['tokens']} tokens forced, no speculative decoding, over {report['runs']} runs")
-    print(f"  {'ms':14}" + "".join(f"{name:>9}" for name in ("p50", "p95", "p99", "least", "most")))
-    for name in filter(report.__contains__, _TIMED):
-        print(
-            f"  {name:14}" + "".join(f"{report[name][f'{x}_ms']:9.1f}" for x in ("median", "p95", "p99", "min", "max"))
-        )
-    told = ("model", "precision", "device", "threads", "tokens", "runs", *_TIMED)
+    print(f"  {'ms':14}" + "".join(f"{name:>9}" for name in ("p50", "p95", "p99", "least", "most")) + "  precision")
+    for name, precision in report["precisions"].items():
+        times = "".join(f"{report[name][f'{x}_ms']:9.1f}" for x in ("median", "p95", "p99", "min", "max"))
+        print(f"  {name:14}{times}  {precision}")
+    told = ("model", "precision", "precisions", "device", "threads", "tokens", "runs", *report["precisions"])
     show({name: value for name, value in report.items() if name not in told})
     if "own_captions" in report:
         print("Template captions flatter speculative decoding: free text repeats itself less.")
