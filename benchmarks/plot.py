@@ -1,11 +1,13 @@
 """A benchmark's report as one picture."""
 
+import re
 from pathlib import Path
 from typing import Any
 
 from matplotlib.figure import Figure
 
 _OURS, _OTHERS = "#0b6e99", "#a9b4bb"
+_PRECISION = re.compile("_(int8|fp32)$")
 
 
 def draw(report: dict[str, Any], path: Path) -> None:
@@ -13,14 +15,15 @@ def draw(report: dict[str, Any], path: Path) -> None:
     decoder = report.get("decoder", {})
 
     def token_times(beams: int) -> dict[str, float]:
-        named = {name: f"{name.partition('_')[0]}, {bits} bits" for name, bits in decoder["weight_bits"].items()}
-        return {named[name]: ms for name, ms in decoder[f"beams_{beams}_ms"].items()}
+        times = decoder.get(f"beams_{beams}_ms", {})
+        return {f"{_PRECISION.sub('', name)}, {decoder['weight_bits'][name]} bits": ms for name, ms in times.items()}
 
     panels = {
         f"File to caption, {report['tokens']} tokens (ms)": peers,
         "The engine's stages (ms)": report.get("stages_ms"),
+        "The image encoder (ms)": report.get("encoder", {}).get("median_ms"),
         "A token, greedy (ms)": decoder and token_times(1) | {"bandwidth floor": decoder["floor_ms"]},
-        "A token, 4 beams (ms)": decoder and token_times(4),
+        "A token, 4 beams (ms)": token_times(4),
         "Frames a second": {f"{size} at once": rate for size, rate in report.get("frames_per_s", {}).items()},
     }
     shown = {title: bars for title, bars in panels.items() if bars}

@@ -23,8 +23,8 @@ from ...models.backend import TorchBackend
 from ...models.network import Network
 from ...training.recipes.reader import read_recipe
 from ...training.synthetic import synthetic_frame
-from ..compiled import CompiledBackend
 from ..latency import Work, machine, synthetic_work
+from ..peers.compiled import CompiledBackend
 from .parity import check_backend, check_graph_kernels
 from .stand_ins import stand_in
 from .timing import TOKENS, time_captions, time_parts

@@ -4,10 +4,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 from lesioncap.app.cli.main import main
-from lesioncap.benchmarks.decoders import write_t5
 from lesioncap.benchmarks.gpu.check import check_model
 from lesioncap.benchmarks.gpu.stand_ins import stand_in
 from lesioncap.benchmarks.latency import synthetic_work
+from lesioncap.benchmarks.peers.t5 import write_t5
 from lesioncap.engine.backends.selection import has_gpu
 from lesioncap.engine.bundle.manifest import Bundle
 from lesioncap.engine.frames import Frame, read_frame

@@ -1,7 +1,6 @@
 """`bench`, for one model beside PyTorch and other runtimes."""
 
 import json
-import os
 import tempfile
 from argparse import Namespace
 from functools import partial
@@ -11,10 +10,9 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from ....calibration.dataset import read_samples, select
-from ....calibration.quantization.config import QuantizationConfig
 from ....engine import Captioner, Frame, InputError
 from ....engine.backends.onnxruntime import OrtBackend, default_threads
-from ....engine.bundle.manifest import CALIBRATION, Bundle
+from ....engine.bundle.manifest import Bundle
 from ....engine.frames import read_frame
 from ....training.synthetic import synthetic_frame
 from ...reporting.csv import write_rows
@@ -54,12 +52,11 @@ def compare_with_peers(args: Namespace) -> None:
 def _measure(args: Namespace, scratch: Path) -> dict[str, Any]:
     import torch
 
-    from ....benchmarks.compiled import CompiledBackend
-    from ....benchmarks.decoders import per_token
     from ....benchmarks.latency import Work, caption_forced, interleave, machine, peak_megabytes, synthetic_work
+    from ....benchmarks.peers.compare import Comparison
+    from ....benchmarks.peers.compiled import CompiledBackend
     from ....benchmarks.profile import precision_of, stage_times
     from ....models.backend import TorchBackend
-    from ....models.layers.t5 import Decoder as T5Decoder
 
     threads = args.threads
     torch.set_num_threads(threads)
@@ -83,27 +80,21 @@ def _measure(args: Namespace, scratch: Path) -> dict[str, Any]:
     report["peak_memory_mb"] = peak_megabytes(engine.bundle.folder, work, args.tokens, args.device, threads)
     if isinstance(engine.backend, OrtBackend):
         report["stages_ms"] = stage_times(engine.bundle, work, args.tokens, threads, args.runs)
-    if args.peers and not engine.backend.asynchronous and isinstance(network.decoder, T5Decoder):
-        frame, optimum = Frame(read_frame(work.image)), os.environ.get("LESIONCAP_OPTIMUM_PYTHON")
-        equal = _at_8_bits(args, engine, scratch)
-        report["decoder"] = per_token(engine, network, frame, args.tokens, threads, args.runs, scratch, optimum, equal)
+    if args.peers and not engine.backend.asynchronous:
+        source, frame = _float_bundle(args.peer or args.model, scratch), Frame(read_frame(work.image), mask=work.mask)
+        eager = contenders["eager_pytorch"]
+        comparison = Comparison(engine, eager, network, source, frame, args.tokens, threads, args.runs, scratch)
+        report |= {"encoder": comparison.encoder(), "decoder": comparison.decoder()}
     if args.full or args.data:
         report |= _workloads(args, engine, contenders["eager_pytorch"], work, threads, scratch)
     return report | {"machine": machine()}
 
 
-def _at_8_bits(args: Namespace, engine: Captioner, scratch: Path) -> Captioner | None:
-    """Returns the model with the peers' 8-bit decoder weights, unless the engine has them or is not calibrated."""
-    from ....benchmarks.decoders import with_8_bit_step
-    from ....benchmarks.profile import step_bits
-
-    if step_bits(engine.bundle) == 8 or CALIBRATION not in engine.bundle.manifest.files:
-        return None
-    named = args.peer or args.model
-    source = models.export(named, scratch / "fp32") if Path(named).is_file() else None
-    source = source or Bundle.open(models.resolve(named, "fp32"))
-    config = QuantizationConfig.read(engine.bundle.path(CALIBRATION))
-    return with_8_bit_step(source, config, scratch / "int8", args.threads)
+def _float_bundle(model: str, scratch: Path) -> Bundle:
+    """Takes a name, a float bundle or a checkpoint."""
+    if Path(model).is_file():
+        return models.export(model, scratch / "fp32")
+    return Bundle.open(models.resolve(model, "fp32"))
 
 
 def _workloads(

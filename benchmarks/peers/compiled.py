@@ -5,9 +5,9 @@ from functools import partial
 
 import torch
 
-from ..engine.backends.base import Run
-from ..models.backend import TorchBackend
-from ..models.network import Network
+from ...engine.backends.base import Run
+from ...models.backend import TorchBackend
+from ...models.network import Network
 
 
 class CompiledBackend(TorchBackend):

@@ -1,0 +1,1 @@
+"""Other runtimes, given the same weights."""
