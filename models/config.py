@@ -145,6 +145,7 @@ class SegmenterConfig(Settings, frozen=True):
     decoder_width: Size = 64
     lumen: bool = True  # background, wall and lumen; without it, binary plaque masks as in the paper
     close_up: Positive | None = None  # segment again, out to this many times the vessel's reach from the catheter
+    close_up_scale: Positive = 0.93  # of `close_up`, at inference. On a tighter one, less plaque is taken for lumen
     reductions: tuple[Size, Size, Size, Size] = (8, 4, 2, 1)  # each level attends to its map shrunk this much
     expansions: tuple[Size, Size, Size, Size] = (4, 4, 4, 4)  # of each level's feed-forward layers
     # A pretrained one reads grey as three colours, normalised so, and has a softmax over its classes.

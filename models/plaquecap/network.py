@@ -68,9 +68,10 @@ class PlaqueCap(Network):
 
     def manifest_fields(self) -> dict[str, Any]:
         segmenter = self.config.segmenter
+        close_up = segmenter.close_up and segmenter.close_up * segmenter.close_up_scale
         return {
             "labels": ("background", *(("wall", "lumen") if segmenter.lumen else ("plaque",))),
-            "preprocessing": Preprocessing(self.config.size, self.config.size // 4, close_up=segmenter.close_up),
+            "preprocessing": Preprocessing(self.config.size, self.config.size // 4, close_up=close_up),
             "decoding": self.decoding,
         }
 
