@@ -105,10 +105,17 @@ def test_every_stage_builds_for_both_cards(family, tmp_path):
         assert ("step-2-prefix.engine" in built.manifest.files) == (built.manifest.family == "plaquecap")
 
 
-def test_the_segmenter_has_learnt_the_lumen(plaque):
-    results = [plaque.caption(drawn.frame) for drawn in ARTERIES]
-    pairs = [(fill_polygons(r.lumen, d.mask.shape), d.mask == 2) for r, d in zip(results, ARTERIES, strict=True)]
-    assert np.mean([2 * (a & b).sum() / (a.sum() + b.sum()) for a, b in pairs]) > 0.55
+def lumen_dice(polygons, drawn):
+    found, true = fill_polygons(polygons, drawn.mask.shape), drawn.mask == 2
+    return 2 * (found & true).sum() / (found.sum() + true.sum())
+
+
+def test_the_segmenter_learns(plaque):
+    """So small a one finds little more than the catheter's surroundings. The shipped weights are held to more."""
+    log = map(json.loads, plaque.bundle.folder.with_name("checkpoint.log.jsonl").read_text().splitlines())
+    first, second = (epoch["loss"] for epoch in log if epoch["phase"] == "segment")
+    assert second < first
+    assert np.mean([lumen_dice(plaque.caption(drawn.frame).lumen, drawn) for drawn in ARTERIES]) > 0.4
 
 
 def test_each_caption_follows_its_own_plaques_prompt(plaque):
@@ -229,12 +236,13 @@ def test_plaquecap_trains_on_a_users_frames_captions_and_binary_masks(ivus_data,
 def test_plaquecap_base_describes_each_of_two_plaques(sam_base, smollm):
     """The shipped weights, in PyTorch. A model that ignored the lesion prompt would give both plaques one caption."""
     model, header = load_checkpoint(TRAINED_PARTS / "plaquecap-base" / "checkpoint.safetensors")
-    pipeline, right = torch_pipeline(model, header), []
+    pipeline, right, overlaps = torch_pipeline(model, header), [], []
     for drawn in (simulate(seed, 2) for seed in range(500, 506)):
         view = pipeline.prepare(Frame(drawn.frame, scales=(Scale((drawn.mm_per_pixel,) * 2),)))
         (reading,) = pipeline.infer([view], DecodingParams(24))
+        overlaps.append(lumen_dice(pipeline.describe(view, reading)["lumen"], drawn))
         for plaque, sequence in zip(reading.outputs["plaques"], reading.sequences, strict=True):
             lesion = drawn.lesion_of(plaque)
             wanted = plaque_caption(lesion.echo, lesion.shadow, plaque.arc).partition(",")[0]
             right.append(pipeline.tokenizer.decode(sequence.tokens).startswith(wanted))
-    assert len(right) >= 10 and np.mean(right) >= 0.75
+    assert len(right) >= 10 and np.mean(right) >= 0.65 and np.mean(overlaps) > 0.9

@@ -26,7 +26,7 @@ from .masks import read_mask
 from .scale import picture_scale
 from .vessel import LUMEN, WALL, Plaque, extent, find_plaques, position
 
-MIN_SIDE, MIN_CONCENTRIC, MAX_COLOURED = 96, 0.45, 0.3
+MIN_SIDE, MIN_CONCENTRIC, MAX_COLOURED = 96, 0.55, 0.3
 NO_PLAQUE = "No plaque found."
 _MAX_SIDE = 1024  # a larger picture is measured at this size
 _SMOOTHING = 0.7  # cells: a plaque's outline is smoother than its speckle
