@@ -245,4 +245,4 @@ def test_plaquecap_base_describes_each_of_two_plaques(sam_base, smollm):
             lesion = drawn.lesion_of(plaque)
             wanted = plaque_caption(lesion.echo, lesion.shadow, plaque.arc).partition(",")[0]
             right.append(pipeline.tokenizer.decode(sequence.tokens).startswith(wanted))
-    assert len(right) >= 10 and np.mean(right) >= 0.65 and np.mean(overlaps) > 0.9
+    assert len(right) >= 10 and np.mean(right) >= 0.75 and np.mean(overlaps) > 0.9
