@@ -10,7 +10,7 @@ import numpy as np
 
 from ..engine.errors import InputError
 from ..engine.families.colitis.pipeline import UNUSABLE_VIEWS
-from ..engine.families.colitis.prompt import BLANK, VALUES, check_findings, finding_name, parse_grade
+from ..engine.families.colitis.text.prompt import BLANK, VALUES, check_findings, finding_name, parse_grade
 from ..engine.frames import Frame, only_frame
 from ..engine.io.folders import image_files
 from .readings import UNCLEAR, Lesions, Reading, read_mask, read_readings, read_views

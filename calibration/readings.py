@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 
 from ..engine.errors import InputError
-from ..engine.families.colitis.observed import LESIONS, LEVELS
 from ..engine.families.colitis.pipeline import UNUSABLE_VIEWS, USABLE
-from ..engine.families.colitis.prompt import BLANK
+from ..engine.families.colitis.text.observed import LESIONS, LEVELS
+from ..engine.families.colitis.text.prompt import BLANK
 from ..engine.frames import read_frame
 from .table import Row, existing, keyword, read_rows
 

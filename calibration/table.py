@@ -7,7 +7,7 @@ from pathlib import Path
 from unicodedata import normalize
 
 from ..engine.errors import InputError
-from ..engine.families.colitis.prompt import finding_name
+from ..engine.families.colitis.text.prompt import finding_name
 
 Row = tuple[str, dict[str, str]]  # where it stands, for messages, and its cells by column, in lower case with spaces
 

@@ -3,8 +3,8 @@
 from typing import TYPE_CHECKING, Any, Literal
 
 from ..engine.bundle.preprocessing import Preprocessing
-from ..engine.families.colitis.observed import LESIONS, LEVELS
 from ..engine.families.colitis.pipeline import UNUSABLE_VIEWS, USABLE
+from ..engine.families.colitis.text.observed import LESIONS, LEVELS
 from ..engine.settings import Count, Positive, Settings, Share, Size
 
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)

@@ -13,7 +13,7 @@ from lesioncap.app.cli.main import main
 from lesioncap.engine import Captioner
 from lesioncap.engine.bundle.manifest import Bundle
 from lesioncap.engine.bundle.store import locate
-from lesioncap.engine.families.colitis.observed import LEVELS
+from lesioncap.engine.families.colitis.text.observed import LEVELS
 from lesioncap.models.checkpoint import load_bundle
 from lesioncap.models.config import BackboneConfig, DecoderConfig, LanguageConfig, SamConfig
 from lesioncap.training.colitis.phantom import draw_phantom

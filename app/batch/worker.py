@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ...engine import Captioner, Result
-from ...engine.families.colitis.prompt import check_findings
+from ...engine.families.colitis.text.prompt import check_findings
 from ...engine.frames import Frame, Unreadable, salvage_frames
 from ...engine.io.prefetch import prefetch
 from ...engine.io.records import ColourMatrix

@@ -14,7 +14,7 @@ from ...calibration.evaluation.metrics import Estimate
 from ...calibration.evaluation.results import Evaluation
 from ...engine import InputError, Result
 from ...engine.bundle.manifest import Bundle
-from ...engine.families.colitis.observed import LEVELS
+from ...engine.families.colitis.text.observed import LEVELS
 from ...engine.files import atomic
 from ...engine.result import NOTICE
 from ...training.colitis.text.grammar_errors import inject_grammar_errors

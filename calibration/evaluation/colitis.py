@@ -6,10 +6,11 @@ import numpy as np
 
 from ...engine.bundle.manifest import Manifest
 from ...engine.families.colitis.dual import DualPipeline
-from ...engine.families.colitis.findings import findings
-from ...engine.families.colitis.observed import FINDING_OF_TERM
-from ...engine.families.colitis.pipeline import POSITIONS, UNUSABLE_VIEWS, USABLE, grade_prefix
-from ...engine.families.colitis.prompt import parse_grade, without_reported
+from ...engine.families.colitis.pipeline import UNUSABLE_VIEWS, USABLE
+from ...engine.families.colitis.text.descriptions import POSITIONS, grade_prefix
+from ...engine.families.colitis.text.findings import findings
+from ...engine.families.colitis.text.observed import FINDING_OF_TERM
+from ...engine.families.colitis.text.prompt import parse_grade, without_reported
 from ...engine.families.regions import fill
 from ...engine.frames import Frame, read_frame
 from ...engine.result import Result

@@ -5,8 +5,8 @@ from itertools import accumulate
 
 import numpy as np
 
-from ...engine.families.colitis.findings import mentions
-from ...engine.families.colitis.observed import FINDING_OF_TERM, LESIONS, LEVELS
+from ...engine.families.colitis.text.findings import mentions
+from ...engine.families.colitis.text.observed import FINDING_OF_TERM, LESIONS, LEVELS
 from ...engine.frames import read_frame
 from ...engine.result import Region, Result
 from ..dataset import Sample

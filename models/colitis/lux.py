@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from ...engine.bundle.manifest import Decoding
 from ...engine.decoding.search import MASK_VALUE
-from ...engine.families.colitis.pipeline import grade_prefix
+from ...engine.families.colitis.text.descriptions import grade_prefix
 from .. import pretrained
 from ..config import LuxConfig
 from ..layers.t5 import MEMORY_GAIN, Decoder, KeyValue, alignment, memory_table

@@ -1,7 +1,7 @@
 import pytest
 from lesioncap.calibration.dataset import Sample, read_samples, select
 from lesioncap.engine import InputError
-from lesioncap.engine.families.colitis.prompt import parse_grade
+from lesioncap.engine.families.colitis.text.prompt import parse_grade
 
 CLEAN = 'file,mes,caption,split\nim/a.png,2,"Erosions, no ulcer.",train\nim/b.png,0-1,,test\n'
 

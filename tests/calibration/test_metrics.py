@@ -15,7 +15,7 @@ from lesioncap.calibration.evaluation.results import Evaluation
 from lesioncap.calibration.evaluation.text_metrics import caption_statistics
 from lesioncap.calibration.readings import Lesions, Reading
 from lesioncap.engine import Result, Token
-from lesioncap.engine.families.colitis.observed import observed
+from lesioncap.engine.families.colitis.text.observed import observed
 from lesioncap.engine.result import Region
 from pycocoevalcap.bleu.bleu import Bleu
 from sklearn.metrics import cohen_kappa_score

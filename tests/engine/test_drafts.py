@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 from lesioncap.engine import Captioner, Frame
 from lesioncap.engine.decoding.search import DecodingParams
 from lesioncap.engine.decoding.speculative import table_from, table_of
-from lesioncap.engine.families.colitis.guard import keeps_meaning
-from lesioncap.engine.families.colitis.observed import LEVELS
+from lesioncap.engine.families.colitis.text.guard import keeps_meaning
+from lesioncap.engine.families.colitis.text.observed import LEVELS
 from lesioncap.models.config import DualConfig
 from lesioncap.training.colitis.text.grammar_errors import inject_grammar_errors
 from lesioncap.training.colitis.text.templates import random_template

@@ -16,7 +16,7 @@ from lesioncap.engine.backends.selection import has_gpu
 from lesioncap.engine.bundle.manifest import Bundle
 from lesioncap.engine.bundle.store import TRAINED_PARTS
 from lesioncap.engine.decoding.search import DecodingParams
-from lesioncap.engine.families.colitis.prompt import prompt
+from lesioncap.engine.families.colitis.text.prompt import prompt
 from lesioncap.engine.families.regions import fill_polygons
 from lesioncap.engine.frames import Scale
 from lesioncap.models.backend import torch_captioner, torch_pipeline

@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 from lesioncap.calibration.evaluation.findings import lesion_words
 from lesioncap.calibration.evaluation.recordings import dimmed, h264, with_thumbnail
-from lesioncap.engine.families.colitis.observed import LESIONS, LEVELS, observed
-from lesioncap.engine.families.colitis.pipeline import POSITIONS, UNUSABLE_VIEWS
+from lesioncap.engine.families.colitis.pipeline import UNUSABLE_VIEWS
+from lesioncap.engine.families.colitis.text.descriptions import POSITIONS
+from lesioncap.engine.families.colitis.text.observed import LESIONS, LEVELS, observed
 from lesioncap.engine.runtime.task import Task
 from lesioncap.training.colitis.phantom import draw_phantom
 

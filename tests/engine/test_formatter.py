@@ -3,8 +3,8 @@ import re
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from lesioncap.engine.families.colitis.findings import findings
-from lesioncap.engine.families.colitis.formatter import format_caption
+from lesioncap.engine.families.colitis.text.findings import findings
+from lesioncap.engine.families.colitis.text.formatter import format_caption
 from lesioncap.engine.result import Token
 
 

@@ -1,5 +1,5 @@
 import pytest
-from lesioncap.engine.families.colitis.observed import LEVELS, conflicts, observed, supplied_conflicts
+from lesioncap.engine.families.colitis.text.observed import LEVELS, conflicts, observed, supplied_conflicts
 
 
 @pytest.mark.parametrize(

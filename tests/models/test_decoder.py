@@ -7,9 +7,9 @@ import torch
 from lesioncap.engine.bundle.preprocessing import Preprocessing
 from lesioncap.engine.decoding.decoder import TokenSequence
 from lesioncap.engine.decoding.search import DecodingParams
-from lesioncap.engine.families.colitis.observed import LEVELS, observed
-from lesioncap.engine.families.colitis.pipeline import POSITIONS
 from lesioncap.engine.families.colitis.preprocessing import prepare
+from lesioncap.engine.families.colitis.text.descriptions import POSITIONS
+from lesioncap.engine.families.colitis.text.observed import LEVELS, observed
 from lesioncap.models import pretrained
 from lesioncap.models.backend import torch_pipeline
 from lesioncap.models.checkpoint import Header

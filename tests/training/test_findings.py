@@ -16,9 +16,9 @@ from lesioncap.calibration.quantization.quantize import open_pipeline, record_go
 from lesioncap.calibration.quantization.ranges import measure_ranges
 from lesioncap.engine import Captioner, InputError, Token
 from lesioncap.engine.bundle.manifest import Bundle
-from lesioncap.engine.families.colitis.formatter import format_caption
-from lesioncap.engine.families.colitis.observed import LESIONS, LEVELS, observed
-from lesioncap.engine.families.colitis.pipeline import POSITIONS
+from lesioncap.engine.families.colitis.text.descriptions import POSITIONS, describe
+from lesioncap.engine.families.colitis.text.formatter import format_caption
+from lesioncap.engine.families.colitis.text.observed import LESIONS, LEVELS, observed
 from lesioncap.models.checkpoint import load_checkpoint, read_tensors
 from lesioncap.training import trainer as loop
 from lesioncap.training.augment import Augmentation
@@ -26,7 +26,6 @@ from lesioncap.training.colitis.batches import Epoch
 from lesioncap.training.colitis.lux import LuxTask
 from lesioncap.training.colitis.setup import configure
 from lesioncap.training.colitis.text.alignment import alignment_prior
-from lesioncap.training.colitis.text.descriptions import describe
 from lesioncap.training.phase import PhaseRun
 from lesioncap.training.recipes.fields import Phase
 from lesioncap.training.recipes.reader import read_recipe

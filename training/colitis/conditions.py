@@ -6,12 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...engine.families.colitis.text.descriptions import describe
 from ...models.colitis.encoder import Encoding, Grader
 from ...models.colitis.heads import levels_of
 from ...models.config import ColitisConfig
 from ..recipes.fields import Phase
 from .batches import Batch
-from .text.descriptions import describe
 from .text.templates import template_caption
 
 _EMPTY_MAPS = 0.08  # Grad-CAM's maps are seldom empty, and the decoder must not invent a position for one

@@ -14,7 +14,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from ...calibration.dataset import Sample
 from ...engine.errors import InputError
-from ...engine.families.colitis.prompt import prompt, reported
+from ...engine.families.colitis.text.prompt import prompt, reported
 from ...models.colitis.dual import DualBranch
 from ...models.colitis.encoder import Encoding
 from ...models.colitis.lux import Lux

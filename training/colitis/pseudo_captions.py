@@ -9,7 +9,7 @@ from tqdm import tqdm
 from ...calibration.dataset import Sample
 from ...calibration.evaluation.text_metrics import cider
 from ...engine.decoding.search import DecodingParams
-from ...engine.families.colitis.pipeline import grade_prefix
+from ...engine.families.colitis.text.descriptions import grade_prefix
 from ...engine.runtime.pipeline import Pipeline
 from ..recipes.fields import PseudoRound
 

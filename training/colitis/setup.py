@@ -12,9 +12,9 @@ from torch.optim.swa_utils import update_bn
 
 from ...calibration.dataset import Sample
 from ...engine.errors import InputError
-from ...engine.families.colitis.observed import LESIONS, LEVELS
 from ...engine.families.colitis.pipeline import UNUSABLE_VIEWS, USABLE
 from ...engine.families.colitis.preprocessing import lab_histogram, prepare
+from ...engine.families.colitis.text.observed import LESIONS, LEVELS
 from ...engine.frames import read_frame
 from ...models.colitis.dual import DualBranch
 from ...models.colitis.encoder import field_share

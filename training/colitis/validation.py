@@ -11,7 +11,7 @@ from ...calibration.dataset import Sample
 from ...calibration.evaluation.metrics import kappa
 from ...calibration.evaluation.text_metrics import cider
 from ...engine.decoding.search import DecodingParams
-from ...engine.families.colitis.pipeline import POSITIONS
+from ...engine.families.colitis.text.descriptions import POSITIONS, describe
 from ...engine.frames import Frame, read_frame
 from ...models.backend import torch_pipeline
 from ...models.checkpoint import Header
@@ -21,7 +21,6 @@ from ...models.colitis.lux import Lux
 from ...models.config import ColitisConfig
 from ..phase import autocast
 from .batches import Epoch, draw_samples
-from .text.descriptions import describe
 from .text.templates import template_caption, with_prefix
 
 _CAPTIONED_FRAMES = 32  # a pretrained decoder takes about a second for each on a CPU

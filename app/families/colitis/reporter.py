@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ....engine import Result
-from ....engine.families.colitis.observed import LEVELS
+from ....engine.families.colitis.text.observed import LEVELS
 from ...reporting.reporter import Demo, Reporter
 from ...reporting.text import as_phrase
 from .summary import GradeSeries

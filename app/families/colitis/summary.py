@@ -10,7 +10,7 @@ from typing import Any, Self
 from msgspec.structs import asdict
 
 from ....engine import Result
-from ....engine.families.colitis.observed import LESIONS, LEVELS
+from ....engine.families.colitis.text.observed import LESIONS, LEVELS
 from ...reporting.series import Episode, Panel, Plot, Point, Series
 from ...reporting.smoothing import STALE_S, smooth_recording
 from ...reporting.text import clock

@@ -13,11 +13,12 @@ from ...decoding.speculative import table_from
 from ...frames import Frame
 from ...result import Token
 from ...runtime.task import ModelOutput, PipelineCoroutine, Task
-from .guard import keeps_meaning
-from .observed import supplied_conflicts
-from .pipeline import ColitisPipeline, grade_prefix
+from .pipeline import ColitisPipeline
 from .preprocessing import ColitisInput
-from .prompt import GRADE, check_findings, parse_grade, prompt, reported, without_reported
+from .text.descriptions import grade_prefix
+from .text.guard import keeps_meaning
+from .text.observed import supplied_conflicts
+from .text.prompt import GRADE, check_findings, parse_grade, prompt, reported, without_reported
 
 REFINER = "refiner-"  # before the names of the second decoder's stages
 

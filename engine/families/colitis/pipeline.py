@@ -12,20 +12,16 @@ from ...result import Grade, Region, Token
 from ...runtime.pipeline import Pipeline
 from ...runtime.task import ModelOutput, Task
 from ..regions import outline
-from .formatter import format_caption
-from .observed import conflicts, observed
 from .preprocessing import ColitisInput, prepare
-from .prompt import without_reported
+from .text.descriptions import POSITIONS
+from .text.formatter import format_caption
+from .text.observed import conflicts, observed
+from .text.prompt import without_reported
 
 MIN_TISSUE = 0.08  # of the frame; a field on a wide recorder's screen is about 0.3
 MIN_SIDE = 64  # pixels across the field
 MIN_BRIGHTNESS = 20  # mean red, of 255; a well-exposed field has about 170
 MIN_SHARPNESS = 1.0  # where no suitability check is fitted, this still refuses a plain colour
-POSITIONS = (
-    *("upper left", "upper part", "upper right"),
-    *("left part", "centre", "right part"),
-    *("lower left", "lower part", "lower right"),
-)
 USABLE = "ok"
 # Each view that cannot be graded, and the reason that is given.
 UNUSABLE_VIEWS = {
@@ -37,11 +33,6 @@ UNUSABLE_VIEWS = {
 }
 _FAR = 1.4  # times the suitability check's limit; other organs and instruments lie within it
 _OUT_OF_DISTRIBUTION = "The frame is unlike the colonoscopy frames that this model was calibrated on."
-
-
-def grade_prefix(label: str) -> str:
-    """Every caption is made to start with the head's grade, so the two cannot disagree."""
-    return f"MES {label}:"
 
 
 class ColitisPipeline(Pipeline[ColitisInput]):

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ....engine.families.colitis.findings import mentions
-from ....engine.families.colitis.observed import FINDING_OF_TERM
-from ....engine.families.colitis.pipeline import POSITIONS
-from ....engine.families.colitis.prompt import without_reported
+from ....engine.families.colitis.text.descriptions import POSITIONS
+from ....engine.families.colitis.text.findings import mentions
+from ....engine.families.colitis.text.observed import FINDING_OF_TERM
+from ....engine.families.colitis.text.prompt import without_reported
 
 _PLACE = re.compile(rf"(?<=in the )(?:{'|'.join(POSITIONS)})")
 _QUALIFIER = re.compile(r"\b(?:mucosal|luminal|free) $", re.IGNORECASE)

@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 
-from ....engine.families.colitis.guard import FUNCTION_WORDS, keeps_meaning
+from ....engine.families.colitis.text.guard import FUNCTION_WORDS, keeps_meaning
 
 _CONFUSED = {"a": "an", "an": "a", "is": "are", "are": "is", "has": "have", "have": "has", "in": "on", "of": "to"}
 _TRIES = 20

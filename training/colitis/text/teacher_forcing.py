@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from ....engine.bundle.manifest import Decoding
-from ....engine.families.colitis.pipeline import grade_prefix
+from ....engine.families.colitis.text.descriptions import grade_prefix
 from ....models.layers.t5 import PAD
 from ....models.network import Network
 from ...losses import IGNORED

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ....engine.families.colitis.pipeline import POSITIONS, grade_prefix
-from ....engine.families.colitis.prompt import VALUES, parse_grade, prompt, reported
+from ....engine.families.colitis.text.descriptions import POSITIONS, describe, grade_prefix
+from ....engine.families.colitis.text.observed import LEVELS
+from ....engine.families.colitis.text.prompt import VALUES, parse_grade, prompt, reported
 from ....models.config import ColitisConfig, DualConfig
-from .descriptions import random_description
 
 _DRAWS = 600
 _SEVERITY = ("inactive", "mild", "moderate", "severe")
@@ -34,7 +34,9 @@ def with_prefix(label: str, caption: str) -> str:
 def random_template(config: ColitisConfig, rng: np.random.Generator, vary: bool = True) -> str:
     """Returns a caption that such a model might be taught. A dual-branch model's repeats some supplied findings."""
     if config.findings:
-        text = random_description(config.labels, config.findings, config.lesions, rng, vary)
+        levels = {name: int(rng.integers(len(LEVELS[name]))) for name in config.findings}
+        places = {kind: int(rng.integers(len(POSITIONS))) for kind in config.lesions}
+        text = describe(str(rng.choice(config.labels)), levels, places, rng if vary else None)
     else:
         zones = rng.integers(len(POSITIONS), size=rng.choice(3, p=[0.1, 0.45, 0.45])).tolist()
         text = template_caption(str(rng.choice(config.labels)), zones)

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 
-from ...errors import InputError
+from ....errors import InputError
 
 _LEVELS = ("no", "yes", "mild", "moderate", "severe")
 VALUES = {

@@ -8,10 +8,13 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from ....engine.families.colitis.observed import LEVELS
-from ....engine.families.colitis.pipeline import POSITIONS, grade_prefix
-from ....engine.families.colitis.prompt import parse_grade
+from .prompt import parse_grade
 
+POSITIONS = (
+    *("upper left", "upper part", "upper right"),
+    *("left part", "centre", "right part"),
+    *("lower left", "lower part", "lower right"),
+)
 _COMMONEST = 0.88
 _SEVERITY = ("no active", "mild", "moderate", "severe")
 _OPENINGS = ("{} colitis.", "{} disease.", "{} inflammation.")
@@ -34,6 +37,11 @@ _LESIONS = {
         ("There is luminal bleeding{}.", "Luminal bleeding is seen{}.", "Free blood is seen{}."),
     ),
 }
+
+
+def grade_prefix(label: str) -> str:
+    """Every caption is made to start with the head's grade, so the two cannot disagree."""
+    return f"MES {label}:"
 
 
 def describe(
@@ -69,12 +77,3 @@ def _severity(label: str) -> str:
     if len(scores) > 1 and scores[0] == 0:
         return f"at most {_SEVERITY[scores[-1]]}"
     return " or ".join(_SEVERITY[score] for score in scores)
-
-
-def random_description(
-    labels: Sequence[str], findings: Sequence[str], lesions: Sequence[str], rng: np.random.Generator, vary: bool = True
-) -> str:
-    """Returns the caption of a random grade, levels and zones, for a model with these labels, findings and maps."""
-    levels = {name: int(rng.integers(len(LEVELS[name]))) for name in findings}
-    zones = {kind: int(rng.integers(len(POSITIONS))) for kind in lesions}
-    return describe(str(rng.choice(labels)), levels, zones, rng if vary else None)

@@ -7,7 +7,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ...result import Token
+from ....result import Token
 from .findings import FINDINGS, SYNONYMS
 
 _DEGREES = "mild|moderate|marked|severe|normal|reduced|obliterated"
