@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import cv2
+import msgspec
 import numpy as np
 
 from ..engine import Captioner, Frame
@@ -56,9 +57,11 @@ def wrong_drafts(engine: Captioner, work: Work, tokens: int, runs: int) -> float
     """The time with a table whose every guess is wrong, over the time with drafts off."""
     pipeline = engine.pipeline
     words = int(pipeline.manifest.stages["step"].outputs["logits"].shape[2])
-    kept, pipeline.table = pipeline.table, {(token,): words - 1 for token in range(words)}
+    kept = pipeline.table, pipeline.manifest
+    pipeline.table = {(token,): words - 1 for token in range(words)}
+    pipeline.manifest = msgspec.structs.replace(pipeline.manifest, template_captions=False)  # or they would be drafted
     timings = interleave({on: partial(caption_forced, engine, work, tokens, on) for on in (True, False)}, runs)
-    pipeline.table = kept
+    pipeline.table, pipeline.manifest = kept
     return round(timings[True].median_ms / timings[False].median_ms, 3)
 
 

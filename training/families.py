@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ..engine.families.ivus.captions import plaque_templates
 from ..engine.frames import Frame
 from ..engine.registry import Registry
 from .augment import other_console, other_scope
 from .colitis.phantom import phantom_benchmark_frame, phantom_frame
 from .colitis.text.templates import templates
-from .ivus.captions import plaque_templates
 from .ivus.simulator import simulated_benchmark_frame, simulated_frame
 
 if TYPE_CHECKING:

@@ -8,11 +8,11 @@ from PIL import Image
 from tqdm import tqdm
 
 from ..engine.errors import InputError
+from ..engine.families.ivus.captions import plaque_caption
 from ..engine.families.ivus.vessel import find_plaques
 from ..engine.files import atomic
 from ..engine.frames import Frame
 from .families import TRAINING_FAMILIES
-from .ivus.captions import plaque_caption
 from .ivus.simulator import simulate
 
 

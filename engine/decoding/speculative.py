@@ -1,6 +1,7 @@
 """Guesses at the next tokens, which one step checks together. A wrong guess costs time and changes nothing."""
 
 from collections.abc import Iterable, Sequence
+from itertools import takewhile
 
 CONTEXT = 4  # tokens that a guess may depend on
 FORK = -1  # in a token's place: no guess is good enough here
@@ -22,13 +23,19 @@ def table_from(text: Sequence[int]) -> Table:
 
 
 class Drafter:
-    """One caption's drafts. They lengthen while they are right, and stop when they are wrong."""
+    """One caption's drafts. They follow the `expected` captions for as long as the decoder does, and then the table.
 
-    def __init__(self, table: Table) -> None:
-        self.table, self.length, self._proof = table, FIRST_LENGTH, 0
+    The table's lengthen while they are right, and stop when they are wrong.
+    """
+
+    def __init__(self, table: Table, expected: Sequence[list[int]] = ()) -> None:
+        self.table, self.expected, self.length, self._proof = table, expected, FIRST_LENGTH, 0
         self.drafted = self.accepted = 0
 
-    def draft(self, tokens: Sequence[int], limit: int) -> list[int]:
+    def draft(self, tokens: list[int], limit: int) -> list[int]:
+        if rests := [caption[len(tokens) :] for caption in self.expected if caption[: len(tokens)] == tokens]:
+            agreed = takewhile(lambda choices: len(set(choices)) == 1, zip(*rests, strict=False))
+            return [choices[0] for choices in agreed][:limit]
         text = list(tokens[-CONTEXT:])
         known = len(text)
         while len(text) - known < min(self.length, limit) and (token := self._next(text)) != FORK:

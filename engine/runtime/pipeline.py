@@ -1,7 +1,7 @@
 """A family's pipeline: it names its stages, and turns their outputs into a result."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from itertools import product
 from typing import Any, ClassVar, Generic
@@ -106,8 +106,12 @@ class Pipeline(ABC, Generic[InputT]):
             for name, beams in product(self.manifest.decoders, self.backend.beams or {1, self.manifest.decoding.beams}):
                 self.backend.call(partial(self.decoder, name, beams))
 
-    def drafter(self, params: DecodingParams, table: Table | None) -> Drafter | None:
-        return Drafter(table) if table and params.drafts and params.beams == 1 else None
+    def drafter(self, params: DecodingParams, table: Table | None, templates: Iterable[str] = ()) -> Drafter | None:
+        """`templates` are what a decoder that was trained on template captions would write for this frame."""
+        if not (table and params.drafts and params.beams == 1):
+            return None
+        texts, end = templates if self.manifest.template_captions else (), self.manifest.decoding.end
+        return Drafter(table, [[*self.tokenizer.encode(text, add_special_tokens=False).ids, end] for text in texts])
 
     def outputs(self, row: range, *names: str) -> dict[str, Any]:
         """One frame's tensors, in one read."""

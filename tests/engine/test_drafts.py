@@ -1,10 +1,11 @@
+import msgspec
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from lesioncap.engine import Captioner, Frame
 from lesioncap.engine.decoding.search import DecodingParams
-from lesioncap.engine.decoding.speculative import table_from, table_of
+from lesioncap.engine.decoding.speculative import Drafter, table_from, table_of
 from lesioncap.engine.families.colitis.text.guard import keeps_meaning
 from lesioncap.engine.families.colitis.text.observed import LEVELS
 from lesioncap.models.config import DualConfig
@@ -15,7 +16,9 @@ from lesioncap.training.text.phrases import recurring_phrases
 
 @pytest.fixture(scope="module")
 def drafting(frames):
+    """`lux-mini`, drafting from its table alone, as a model of free text does."""
     pipeline = Captioner.load(device="cpu").pipeline
+    pipeline.manifest = msgspec.structs.replace(pipeline.manifest, template_captions=False)
     views = [pipeline.prepare(Frame(frame)) for frame in frames[:3]]
     return pipeline, views, pipeline.table
 
@@ -42,6 +45,22 @@ def test_good_drafts_are_taken_and_wrong_ones_soon_stop(drafting):
     pipeline.table = {(token,): 383 for token in range(384)}
     drafter = pipeline.infer(views[:1], DecodingParams(96, drafts=True))[0].sequences[0].drafter
     assert drafter.accepted == 0 and 0 < drafter.drafted <= 11
+
+
+def test_a_template_caption_is_drafted_whole_from_the_heads(mini, frames):
+    views = [mini.pipeline.prepare(Frame(frame)) for frame in frames[:3]]
+    plain, drafted = (mini.pipeline.infer(views, DecodingParams(96, drafts=on)) for on in (False, True))
+    assert [output.tokens for output in drafted] == [output.tokens for output in plain]
+    for output in drafted:
+        drafter = output.sequences[0].drafter
+        assert drafter.expected == [output.tokens] and drafter.accepted == drafter.drafted > 0
+
+
+def test_expected_captions_are_followed_up_to_their_fork_and_then_the_table_is():
+    drafter = Drafter({(9,): 8}, [[1, 2, 3, 4, 5], [1, 2, 6, 7]])
+    assert [drafter.draft(tokens, 2) for tokens in ([], [1], [1, 2], [1, 2, 3])] == [[1, 2], [2], [], [4, 5]]
+    assert drafter.draft([1, 2, 3], 1) == [4]
+    assert drafter.draft([1, 9], 2) == [8]
 
 
 def test_a_phrase_is_kept_only_if_several_patients_share_it():

@@ -17,11 +17,11 @@ from lesioncap.engine.bundle.manifest import Bundle
 from lesioncap.engine.bundle.store import TRAINED_PARTS
 from lesioncap.engine.decoding.search import DecodingParams
 from lesioncap.engine.families.colitis.text.prompt import prompt
+from lesioncap.engine.families.ivus.captions import plaque_caption
 from lesioncap.engine.families.regions import fill_polygons
 from lesioncap.engine.frames import Scale
 from lesioncap.models.backend import torch_captioner, torch_pipeline
 from lesioncap.models.checkpoint import load_checkpoint
-from lesioncap.training.ivus.captions import plaque_caption
 from lesioncap.training.ivus.simulator import simulate
 from lesioncap.training.synthetic import synthetic_frame
 

@@ -5,7 +5,7 @@ import json
 import peft
 import torch
 import transformers
-from lesioncap.training.ivus.captions import plaque_templates
+from lesioncap.engine.families.ivus.captions import plaque_templates
 from tokenizers import ByteLevelBPETokenizer
 
 _OPT = {"hidden_size": 32, "word_embed_proj_dim": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "ffn_dim": 48}

@@ -8,6 +8,7 @@ import numpy as np
 
 from ...calibration.dataset import Sample
 from ...engine.errors import InputError
+from ...engine.families.ivus.captions import plaque_caption
 from ...engine.families.ivus.contours import close_up_share
 from ...engine.families.ivus.crop import STRIDE, IvusCrop, close_up, crop_ivus
 from ...engine.families.ivus.masks import read_mask
@@ -15,7 +16,6 @@ from ...engine.families.ivus.vessel import LUMEN, WALL, find_plaques
 from ...engine.frames import read_frame
 from ..augment import other_console
 from ..task import Seed
-from .captions import plaque_caption
 from .simulator import simulate
 
 FIRST_SEED = 2**32  # simulated frames below it are for tests, calibration and the demo

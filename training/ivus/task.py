@@ -17,6 +17,7 @@ from ...calibration.evaluation.text_metrics import cider
 from ...engine.bundle.manifest import RegionKind
 from ...engine.decoding.search import DecodingParams
 from ...engine.errors import InputError
+from ...engine.families.ivus.captions import plaque_templates
 from ...models.backend import torch_pipeline
 from ...models.checkpoint import Header
 from ...models.config import PlaqueConfig
@@ -28,7 +29,6 @@ from ..phase import autocast
 from ..recipes.fields import Phase, Recipe
 from ..task import Seed, TrainingTask, load_batches
 from ..text.tokenizer import check_captions, make_tokenizer
-from .captions import plaque_templates
 from .examples import FIRST_SEED, Example, Examples
 
 _FRESH = 2 * FIRST_SEED  # from here on, the seeds of frames that are used once

@@ -43,7 +43,8 @@ class DualPipeline(ColitisPipeline):
         inputs = {name: self.frames.view(name, row) for name in ("visual", "owner")}
         inputs["prompt"] = self._padded("memory", "prompt", self._encode(prompt(outputs["label"], task.input.findings)))
         prefix = self._encode(grade_prefix(outputs["label"]))
-        raw = TokenSequence(inputs, params, prefix, self.drafter(params, self.table))
+        templates = (text + reported(task.input.findings) for text in self.templates(outputs))
+        raw = TokenSequence(inputs, params, prefix, self.drafter(params, self.table, templates))
         raw.region_of = self.region_of(outputs)
         yield [raw]
         rewrite = self._rewrite(raw.tokens, prefix, params)

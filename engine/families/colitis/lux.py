@@ -16,7 +16,8 @@ class LuxPipeline(ColitisPipeline):
         if refusal := self.refuse_encoded(task, outputs):
             return ModelOutput(refusal=refusal)
         inputs = {name: self.frames.view(name, row) for name in self.manifest.stages["memory"].inputs}
-        sequence = TokenSequence(inputs, task.params, drafter=self.drafter(task.params, self.table))
+        drafter = self.drafter(task.params, self.table, self.templates(outputs))
+        sequence = TokenSequence(inputs, task.params, drafter=drafter)
         sequence.region_of = self.region_of(outputs)
         yield [sequence]
         return ModelOutput(outputs, [sequence])

@@ -1,6 +1,6 @@
 """What the two colitis families' pipelines share: the refusals, the grade, the findings and their regions."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from ...runtime.pipeline import Pipeline
 from ...runtime.task import ModelOutput, Task
 from ..regions import outline
 from .preprocessing import ColitisInput, prepare
-from .text.descriptions import POSITIONS
+from .text.descriptions import POSITIONS, describe
 from .text.formatter import format_caption
 from .text.observed import conflicts, observed
 from .text.prompt import without_reported
@@ -88,6 +88,15 @@ class ColitisPipeline(Pipeline[ColitisInput]):
         for name in heads:
             check_finite(outputs[name])
         return outputs | {"label": self.manifest.labels[int(outputs["grade_logits"].argmax())]}
+
+    def templates(self, outputs: dict[str, Any]) -> Iterator[str]:
+        """The template caption of the heads' grade and findings, where the model has findings."""
+        if findings := self.manifest.model.get("findings"):
+            above = outputs["finding_logits"] > 0
+            levels = dict(zip(findings, (above[:, 0] * (1 + above[:, 1])).tolist(), strict=True))
+            lesions = self.manifest.model.get("lesions", ())
+            heaviest = outputs["zone"].reshape(len(lesions) or 1, -1)[:, 0].tolist()
+            yield describe(outputs["label"], levels, dict(zip(lesions, heaviest, strict=False)))
 
     def report(self, model_input: ColitisInput, output: ModelOutput, pieces: Sequence[Token]) -> dict[str, Any]:
         """The result's fields, with the decoder's `pieces` formatted as its caption."""

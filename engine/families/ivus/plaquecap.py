@@ -19,6 +19,7 @@ from ...runtime.pipeline import Pipeline
 from ...runtime.task import ModelOutput, PipelineCoroutine, Task
 from ...runtime.workspace import Workspace
 from ..regions import trace
+from .captions import ECHOES, plaque_caption
 from .contours import Contours, close_up_share, find_contours
 from .crop import IvusCrop, close_up, crop_ivus
 from .fields import Vessel
@@ -30,7 +31,7 @@ MIN_SIDE, MIN_CONCENTRIC, MAX_COLOURED = 96, 0.55, 0.3
 NO_PLAQUE = "No plaque found."
 _MAX_SIDE = 1024  # a larger picture is measured at this size
 _SMOOTHING = 0.7  # cells: a plaque's outline is smoother than its speckle
-_APPEARANCE = re.compile(r"Plaque with (?:dark|intermediate|bright|mixed) echoes and (?:a|no) shadow\b")
+_APPEARANCE = re.compile(rf"Plaque with (?:{'|'.join(ECHOES)}) echoes and (?:a|no) shadow\b")
 
 
 @dataclass(frozen=True)
@@ -163,7 +164,8 @@ class PlaquePipeline(Pipeline[IvusInput]):
         """The sequence that captions one plaque, prompted with its box and its mask."""
         box, mask = task.input.prompt(plaque.pixels)
         inputs = {name: self.frames.view(name, row) for name in ("image_tokens", "image")} | {"box": box, "mask": mask}
-        return TokenSequence(inputs, task.params, drafter=self.drafter(task.params, self.table))
+        templates = (plaque_caption(echo, shadow, plaque.arc) for echo in ECHOES for shadow in (False, True))
+        return TokenSequence(inputs, task.params, drafter=self.drafter(task.params, self.table, templates))
 
     def so_far(self, sequences: Sequence[TokenSequence]) -> list[list[Token]]:
         return [self.pieces(p.tokens[:], [index] * len(p.regions)) for index, p in enumerate(sequences)]

@@ -2,9 +2,10 @@
 
 import re
 
-from ...engine.families.ivus.fields import Arc
-from ...engine.families.ivus.vessel import extent, position
+from .fields import Arc
+from .vessel import extent, position
 
+ECHOES = ("dark", "intermediate", "bright", "mixed")
 _HOURS = ("one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten", "eleven", "twelve")
 
 
@@ -18,5 +19,4 @@ def plaque_templates() -> list[str]:
     """Returns a template caption for every arc."""
     spans = [(start, hours) for start in range(1, 13) for hours in range(13)]
     arcs = [Arc(start, (start + hours - 1) % 12 + 1, 30 * hours) for start, hours in spans]
-    echoes = ("dark", "intermediate", "bright", "mixed")
-    return [plaque_caption(echoes[index % 4], index % 3 == 0, arc) for index, arc in enumerate(arcs)]
+    return [plaque_caption(ECHOES[index % 4], index % 3 == 0, arc) for index, arc in enumerate(arcs)]
