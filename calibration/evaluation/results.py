@@ -10,6 +10,7 @@ from ...engine.frames import Frame
 from ...engine.runtime.pipeline import Pipeline
 from ..dataset import Sample
 from .metrics import Estimate, Statistic, bootstrap, mean_of
+from .text_metrics import caption_statistics
 
 Pairs = Sequence[tuple[Sample, Result]]
 
@@ -54,8 +55,6 @@ class Evaluation:
 
     def add_text_metrics(self, rows: Sequence[tuple[Sample, str, str]]) -> None:
         """Adds the caption metrics of one or more rows, each a sample, a caption and its reference."""
-        from .text_metrics import caption_statistics  # NLTK takes a second to import
-
         samples, captions, references = zip(*rows, strict=True)
         self.add(samples, caption_statistics(captions, references))
 

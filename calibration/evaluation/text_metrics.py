@@ -1,13 +1,12 @@
-"""Caption metrics, each as a statistic of rows so that it can be bootstrapped."""
+"""Caption metrics, each as a statistic of rows so that it can be bootstrapped.
+
+The scorers are imported on use: reading a recipe imports this module, and must work without the `evaluate` extra.
+"""
 
 import re
 from collections.abc import Sequence
 
 import numpy as np
-from nltk.translate.meteor_score import single_meteor_score
-from pycocoevalcap.bleu.bleu_scorer import cook_refs, cook_test
-from pycocoevalcap.cider.cider import Cider
-from pycocoevalcap.rouge.rouge import Rouge
 
 from .metrics import Statistic, mean_of
 
@@ -26,6 +25,8 @@ def words(text: str) -> str:
 
 def cider(captions: Sequence[str], references: Sequence[Sequence[str]]) -> np.ndarray:
     """Returns each caption's CIDEr-D, with word frequencies from the references."""
+    from pycocoevalcap.cider.cider import Cider
+
     truth = {index: [words(text) for text in texts] for index, texts in enumerate(references)}
     return np.asarray(Cider().compute_score(truth, {i: [words(text)] for i, text in enumerate(captions)})[1])
 
@@ -35,6 +36,10 @@ def caption_statistics(captions: Sequence[str], references: Sequence[str]) -> di
 
     `meteor_nltk` is the first METEOR, of 2005. The papers report version 1.5, which needs Java and scores about half.
     """
+    from nltk.translate.meteor_score import single_meteor_score
+    from pycocoevalcap.bleu.bleu_scorer import cook_refs, cook_test
+    from pycocoevalcap.rouge.rouge import Rouge
+
     pairs = [(words(caption), words(reference)) for caption, reference in zip(captions, references, strict=True)]
     wordnet = _NoSynonyms()
     counted = [cook_test(caption, cook_refs([reference]), eff="closest") for caption, reference in pairs]

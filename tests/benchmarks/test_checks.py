@@ -1,8 +1,11 @@
 import json
+import subprocess
+import sys
 from types import SimpleNamespace
 
 import pytest
 import torch
+from lesioncap.app.cli.extras import MODULES
 from lesioncap.app.cli.main import main
 from lesioncap.benchmarks.gpu.check import check_model
 from lesioncap.benchmarks.gpu.stand_ins import stand_in
@@ -49,6 +52,18 @@ def test_the_checks_verdicts(recipe_file, tmp_path, monkeypatch):
     report = check(good | {"broken": lambda: Bundle.open(tmp_path)}, {}, 1e6)
     assert (report["passed"], report["within_budget"]) == (False, True)
     assert "not a bundle" in report["backends"]["broken"]["error"]
+
+
+def test_the_check_reads_its_recipes_with_the_export_extra_alone(tmp_path):
+    absent = {module for modules in MODULES.values() for module in modules} - set(MODULES["export"])
+    script = f"""
+import sys
+sys.modules.update(dict.fromkeys({sorted(absent)}))
+from lesioncap.benchmarks.gpu import check
+print(*(check.read_recipe(name).model.family for name in check.MODELS))
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, cwd=tmp_path)
+    assert done.stdout.split() == ["lux", "dual", "plaquecap"], done.stderr
 
 
 @pytest.mark.skipif(has_gpu(), reason="is about a machine with no GPU")
