@@ -48,7 +48,7 @@ def fit_cpu_form(source: Bundle, config: QuantizationConfig, reference: Referenc
             source, config, reference, decoders, next_token_agreement, MIN_TOKEN_AGREEMENT, "next tokens"
         )
 
-    config = replace(config, logit_offsets=first.offsets)
+    config = replace(config, logit_offsets=first.offsets, finding_offsets=first.finding_offsets)
     with _cpu_trial(source, config, stages) as tested:
         captions = caption_agreement(reference, tested)
     agreement = Agreement(len(reference.inputs), None, next_token=round(tokens.share, 4), caption=round(captions, 4))
@@ -75,6 +75,7 @@ def fit_symmetric_form(source: Bundle, config: QuantizationConfig, reference: Re
         required=metric.minimum,
         float_parts=float_parts,
         logit_offsets=match.offsets,
+        finding_offsets=match.finding_offsets,
     )
 
 

@@ -51,7 +51,7 @@ class Comparison:
             ours["engine_int8"] = engine_peer(equal, self.frame)
         if isinstance(self.network, PlaqueCap):
             return self._beside_llama_cpp(self.network, ours)
-        keys = int(bundle.manifest.stages["step"].inputs["memory_v0"].shape[2])
+        keys = int(self.source.manifest.stages["step"].inputs["memory_v0"].shape[2])
         optimum = os.environ.get("LESIONCAP_OPTIMUM_PYTHON")
         with ExitStack() as stack:
             peers, skipped = t5_peers(self.network, keys, self.threads, self.scratch, optimum, stack)

@@ -15,6 +15,7 @@ from ...engine.backends.onnxruntime import OrtBackend
 from ...engine.bundle.manifest import Bundle
 from ...engine.decoding.decoder import TokenSequence
 from ...engine.decoding.search import DecodingParams
+from ...engine.decoding.speculative import Drafter
 from ...engine.runtime.pipeline import Pipeline
 from ..latency import interleave
 from ..profile import reader, step_bits, step_bytes
@@ -62,10 +63,12 @@ def engine_peer(engine: Captioner, frame: Frame) -> Peer:
     )
 
 
-def decode_alone(pipeline: Pipeline, inputs: dict[str, Any], params: DecodingParams) -> None:
-    """Runs the decoder from these stage inputs to a caption's end."""
+def decode_alone(
+    pipeline: Pipeline, inputs: dict[str, Any], params: DecodingParams, drafts: Drafter | None = None
+) -> None:
+    """Runs the decoder from these stage inputs to a caption's end. With `drafts`, it drafts as that one first did."""
     decoder = pipeline.decoder("", params.beams)
-    decoder.admit(TokenSequence(inputs, params, drafter=pipeline.drafter(params, pipeline.table)))
+    decoder.admit(TokenSequence(inputs, params, drafter=drafts and Drafter(drafts.table, drafts.expected)))
     while decoder.active:
         decoder.advance()
 

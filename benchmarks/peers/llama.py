@@ -135,7 +135,7 @@ def own_captions(
     captions = [(_soft_prefix(network, s), s) for output in reference.outputs for s in output.sequences]
     same = np.concatenate([np.equal(peer.picks(soft, s.tokens), s.tokens) for soft, s in captions])
     params = DecodingParams(network.decoding.max_tokens, drafts=True)
-    ours = [partial(decode_alone, engine.pipeline, s.inputs, params) for _, s in captions]
+    ours = [partial(decode_alone, engine.pipeline, s.inputs, params, s.drafter) for _, s in captions]
     theirs = [partial(peer.decode, soft, len(s.tokens)) for soft, s in captions]
     turns = {"engine": iter([ours[0], *ours]), "llama_cpp": iter([theirs[0], *theirs])}
     timings = interleave({name: partial(_run_next, runs) for name, runs in turns.items()}, len(captions), warm_up=1)

@@ -28,10 +28,10 @@ def encoder_times(
     spec = source.manifest.stages[stage]
     tensors = engine.pipeline.prepare(frame).tensors()
     feed = {name: np.asarray(tensors[name], tensor.dtype)[None] for name, tensor in spec.inputs.items()}
-    runners: dict[str, Callable[[], Any]] = {
-        f"engine_{bundle.manifest.precision}": partial(open_session(bundle.path(spec.file), threads).run, None, feed)
-        for bundle in (engine.bundle, source)
-    }
+    runners: dict[str, Callable[[], Any]] = {}
+    for bundle in (engine.bundle, source):
+        session = open_session(bundle.path(spec.file), threads, may_saturate=bundle.manifest.int8_may_saturate)
+        runners[f"engine_{bundle.manifest.precision}"] = partial(session.run, None, feed)
     core = _core()
     forms = {"fp32": (source.path(spec.file), "f32")}
     if "BF16" in core.get_property("CPU", "OPTIMIZATION_CAPABILITIES"):

@@ -1,5 +1,6 @@
 """The LUX and dual-branch families."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from operator import attrgetter
 
@@ -9,7 +10,7 @@ from ...engine.families.colitis.dual import REFINER
 from ...engine.runtime.pipeline import Pipeline
 from ..evaluation.colitis import check_grades, evaluate_colitis, evaluate_dual
 from ..quantization.agreement import Match, Reference
-from ..quantization.config import QuantizedModules, TextEncoder, decode_step
+from ..quantization.config import QuantizedModules, TextEncoder, VisualTokens, decode_step
 from .base import AgreementMetric, Family
 
 _ROW = range(1)
@@ -18,7 +19,7 @@ _ROW = range(1)
 def grade_agreement(reference: Reference, tested: Pipeline) -> Match:
     """Returns the share of the reference's frames on which `tested` gives the same grade, and the same findings.
 
-    The median error of each grade's logit is cancelled first, and returned as the offsets that the bundle is to add.
+    The median error of each logit is cancelled first, and returned as the offsets that the bundle is to add.
     """
     heads = [name for name in ("grade_logits", "finding_logits") if name in reference.outputs[0].outputs]
     found: dict[str, list[np.ndarray]] = {name: [] for name in heads}
@@ -31,9 +32,12 @@ def grade_agreement(reference: Reference, tested: Pipeline) -> Match:
     if "finding_logits" not in heads:
         return match
     errors = np.stack(found["finding_logits"]) - exact["finding_logits"]
+    offsets = -np.median(errors, 0)
+    errors += offsets
     # The decoder reads only which logits are positive. [i, j] is frame i with frame j's error.
     kept = ((exact["finding_logits"][:, None] + errors > 0) == (exact["finding_logits"][:, None] > 0)).all(2)
-    return replace(match, findings=float(kept.mean()), error=match.error + float(np.abs(errors).mean()))
+    error = match.error + float(np.abs(errors).mean())
+    return replace(match, findings=float(kept.mean()), error=error, finding_offsets=tuple(offsets.tolist()))
 
 
 def _same_grades(exact: np.ndarray, logits: np.ndarray) -> Match:
@@ -60,12 +64,21 @@ def _text_memory(prefix: str, tokens: str) -> QuantizedModules:
     )
 
 
+def _lux_span(weight: Callable[[str], np.ndarray]) -> np.ndarray:
+    """RMSNorm only rescales each token before its gain, and the findings' codes are the same for all."""
+    return weight("encoder.fusion.1.weight").T * weight("visual_norm.weight")
+
+
 LUX = Family(
     subject="mucosa",
     agreement=AgreementMetric("grades and findings", "grade", 0.97, grade_agreement),
     quantized={
         "encoder": QuantizedModules(backbone="encoder.backbone", matmuls=("encoder.fusion",)),
-        "memory": QuantizedModules(matmuls=("decoder.layers.*",), per_channel=("decoder.layers.*.visual_kv",)),
+        "memory": QuantizedModules(
+            matmuls=("decoder.layers.*",),
+            per_channel=("decoder.layers.*.visual_kv",),
+            visual_tokens=VisualTokens("decoder.layers.*.visual_kv", _lux_span),
+        ),
         "step": decode_step("decoder"),
     },
     evaluate=evaluate_colitis,

@@ -19,7 +19,8 @@ class Match:
     share: float  # of decisions that are the same
     error: float  # ranks causes where the share is too coarse
     expected: float = 1.0  # the share if each frame's error met each frame's margin: it owes less to luck
-    offsets: tuple[float, ...] = ()  # added to the tested logits first
+    offsets: tuple[float, ...] = ()  # added to the tested grade logits first
+    finding_offsets: tuple[float, ...] = ()
     findings: float | None = None  # the expected share of frames that keep all their findings, where there are any
 
     @property

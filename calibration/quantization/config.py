@@ -1,9 +1,11 @@
 """What is quantized in a stage, and what calibration measured: the content of calibration.json."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
+import numpy as np
 
 from ...engine.settings import Settings
 
@@ -15,6 +17,15 @@ class TextEncoder:
 
 
 @dataclass(frozen=True)
+class VisualTokens:
+    """Cross-attention's first keys, which a `memory` stage reads as its input `visual`."""
+
+    module: str  # the matmuls that make their K/V
+    # Takes a function from a weight's name to its values. Returns rows that span the differences between the tokens.
+    span: Callable[[Callable[[str], np.ndarray]], np.ndarray]
+
+
+@dataclass(frozen=True)
 class QuantizedModules:
     """The PyTorch modules of one stage that are quantized, by path. In a path, `*` stands for any one name."""
 
@@ -23,6 +34,7 @@ class QuantizedModules:
     per_channel: tuple[str, ...] = ()  # those within `matmuls` that read many rows; the rest are blockwise
     embedding: str | None = None  # its table is stored as fp16
     text_encoder: TextEncoder | None = None  # its matmuls skip the padding
+    visual_tokens: VisualTokens | None = None  # where the model has a `fusion_rank`, attention works at that rank
 
 
 def decode_step(decoder: str) -> QuantizedModules:
@@ -51,6 +63,7 @@ class SymmetricConfig(Settings, frozen=True):
     required: float  # of both
     float_parts: tuple[str, ...]
     logit_offsets: tuple[float, ...]
+    finding_offsets: tuple[float, ...] = ()
 
 
 class QuantizationConfig(Settings, frozen=True):
@@ -61,6 +74,7 @@ class QuantizationConfig(Settings, frozen=True):
     peaks: dict[str, list[float]]  # of the same channels
     float_parts: tuple[str, ...] = ()  # left unquantized in the CPU form
     logit_offsets: tuple[float, ...] = ()  # cancel the mean shift that the CPU form gives the grades
+    finding_offsets: tuple[float, ...] = ()  # and the findings
     agreement: Agreement | None = None
     int4_step: bool = msgspec.field(default=False, name="narrow_step")  # the decode step's weights are int4
     symmetric: SymmetricConfig | None = None  # measured only for a bundle that stays in float

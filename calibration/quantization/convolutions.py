@@ -6,12 +6,12 @@ import numpy as np
 import onnx_ir as ir
 
 from .config import QuantizationConfig
-from .graphs import CONTRIB, add_node, constant, enclosing_module, operand, replace
+from .graphs import CONTRIB, add_node, constant, enclosing_module, operand, producer, replace
 from .residual import fold_sums
 from .weights import Convolution, Ranges, equalise, lookup, read_convolutions
 
 _PARTS = ("stem", "stages.*.*", "attention.*")
-_SAME_RANGE = ("MaxPool", "Transpose", "Reshape", "Unsqueeze")
+_SAME_RANGE = ("MaxPool", "Reshape", "Unsqueeze")
 
 
 def backbone_part(node: ir.Node, backbone: str) -> str | None:
@@ -39,8 +39,9 @@ def quantize_backbone(graph: ir.Graph, backbone: str, config: QuantizationConfig
         first = node.inputs[0] if node.inputs else None
         if node in convolutions:
             editor.convolution(node, convolutions[node])
-        elif node.op_type == "Transpose" and first and in_backbone and "/Relu" in str(first.name):
-            editor.quantize_input(node, 0)  # a CBAM after a block that stays in float
+        elif node.op_type == "Transpose" and first and (first in editor.codes or (in_backbone and _is_relu(first))):
+            editor.transpose(node)  # in the second case, into a CBAM after a block that stays in float
+            continue
         elif first is None or first not in editor.codes:
             continue
         elif node.op_type == "Concat":
@@ -64,18 +65,24 @@ def quantize_backbone(graph: ir.Graph, backbone: str, config: QuantizationConfig
         fused = consumers[0] if [consumer.op_type for consumer in consumers] == ["Relu"] else node
         # ONNX Runtime picks an integer kernel only for a node that Q/DQ pairs surround.
         editor.quantize_output(fused.outputs[0])
-    shift_logits(graph, config.logit_offsets)
+    shift_logits(graph, config.logit_offsets, config.finding_offsets)
 
 
-def shift_logits(graph: ir.Graph, offsets: Sequence[float]) -> None:
-    """Adds `offsets` to the graph's `grade_logits` output, if it has one."""
-    for index, logits in enumerate(graph.outputs):
-        if offsets and logits.name == "grade_logits":
-            logits.name = "grade_logits:raw"
-            assert logits.dtype is not None
-            shifted = add_node(graph, "Add", "grade_logits", logits, np.array(offsets, logits.dtype.numpy()))
-            shifted.type, shifted.shape = logits.type, logits.shape
-            graph.outputs[index] = shifted
+def _is_relu(value: ir.Value) -> bool:
+    node = value.producer()
+    return node is not None and node.op_type == "Relu"
+
+
+def shift_logits(graph: ir.Graph, grades: Sequence[float], findings: Sequence[float]) -> None:
+    """Adds offsets to those of the heads' logits that the graph outputs, for the nodes that read them too."""
+    offsets = {"grade_logits": grades, "finding_logits": findings}
+    for logits in [output for output in graph.outputs if offsets.get(str(output.name))]:
+        assert logits.dtype is not None and logits.shape is not None
+        shape = [int(str(size)) for size in logits.shape[1:]]
+        shift = np.array(offsets[str(logits.name)], logits.dtype.numpy()).reshape(shape)
+        shifted = add_node(graph, "Add", f"{logits.name}:shifted", None, shift)
+        replace(logits, shifted)
+        producer(shifted).replace_input_with(0, logits)
 
 
 class _Editor:
@@ -135,7 +142,8 @@ class _Editor:
         self.quantize_input(node, 0)
         step = self.parameters(operand(node))[0]
         # A dead channel has weights near 0, and a bias that would overflow int32 at their scale.
-        codes, scale, bias = convolution.quantized(least=np.abs(convolution.bias).clip(1e-3) / step / 2**29)
+        for_bias = np.abs(convolution.bias).clip(1e-3) / step / 2**29
+        codes, scale, bias = convolution.quantized(least=np.maximum(for_bias, convolution.unsaturating_scale()))
         arrays = (codes, scale), ((bias / (step * scale)).round().astype(np.int32), step * scale)
         for index, (integers, scales) in enumerate(arrays, 1):
             zeros = np.zeros(len(scales), integers.dtype)
@@ -143,6 +151,16 @@ class _Editor:
             node.replace_input_with(
                 index, add_node(self.graph, "DequantizeLinear", name, integers, scales, zeros, axis=0)
             )
+
+    def transpose(self, node: ir.Node) -> None:
+        """Transposes the integers, so that no conversion is left when ONNX Runtime cancels the transpose."""
+        self.quantize_input(node, 0)
+        output, name, order = node.outputs[0], f"{node.name}:codes", node.attributes.get_ints("perm")
+        code = add_node(self.graph, "Transpose", name, self.codes[operand(node)], perm=list(order or ()))
+        turned = add_node(self.graph, "DequantizeLinear", f"{name}:DQ", code, *self.parameters(output))
+        code.dtype, code.shape = ir.DataType.UINT8, output.shape
+        replace(output, turned)
+        self.codes[turned] = code
 
     def concatenate(self, node: ir.Node) -> None:
         """Joins maps of one range as integers."""

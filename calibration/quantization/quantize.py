@@ -4,7 +4,9 @@ from collections.abc import Iterable
 from pathlib import Path
 
 import msgspec
+import numpy as np
 import onnx_ir as ir
+from safetensors import safe_open
 
 from ...engine.backends.onnxruntime import OrtBackend
 from ...engine.bundle import golden
@@ -13,7 +15,7 @@ from ...engine.errors import ModelError
 from ...engine.families import registry as pipelines
 from ...engine.runtime.pipeline import Pipeline
 from ..families.registry import CALIBRATION_FAMILIES
-from .attention import skip_padding, skip_unused_slots
+from .attention import COEFFICIENTS, attend_through_basis, project_onto_basis, skip_padding, skip_unused_slots
 from .config import QuantizationConfig, QuantizedModules
 from .convolutions import backbone_part, quantize_backbone
 from .graphs import enclosing_module, save
@@ -59,12 +61,18 @@ def quantized_parts(bundle: Bundle, stages: Iterable[str]) -> list[str]:
 
 def write_int8(source: Bundle, config: QuantizationConfig, folder: Path) -> Bundle:
     """Fills `folder` with the int8 bundle and returns it. It has the source's golden answers until `record_golden`."""
-    stages = source.manifest.stages
+    stages = dict(source.manifest.stages)
     source.copy_files(folder, without=(WEIGHTS, *(stage.file for stage in stages.values())))
-    for name, stage in stages.items():
+    for name, stage in source.manifest.stages.items():
         model, modules = load_stage(source, name), stage_modules(source, name)
         if modules.backbone:
             quantize_backbone(model.graph, modules.backbone, config)
+        if modules.visual_tokens and _has_low_rank_tokens(source):
+            with safe_open(source.path(WEIGHTS), "np") as file:
+                span = modules.visual_tokens.span(lambda key: file.get_tensor(key).astype(np.float32))
+            stages[name] = project_onto_basis(model.graph, stage, modules.visual_tokens.module, span)
+        if name == "step" and "memory" in stages and COEFFICIENTS in stages["memory"].outputs:
+            stages[name] = attend_through_basis(model.graph, stage, stages["memory"])
         if stage.in_place:
             skip_unused_slots(model.graph)
         if modules.embedding:
@@ -74,7 +82,13 @@ def write_int8(source: Bundle, config: QuantizationConfig, folder: Path) -> Bund
             skip_padding(model.graph, modules.text_encoder)
         save(model, folder / stage.file)
     config.write(folder / CALIBRATION)
-    return seal(folder, msgspec.structs.replace(source.manifest, precision="int8"))
+    manifest = msgspec.structs.replace(source.manifest, precision="int8", stages=stages, int8_may_saturate=False)
+    return seal(folder, manifest)
+
+
+def _has_low_rank_tokens(bundle: Bundle) -> bool:
+    """Returns whether the fusion's rank is low enough, beside the number of visual tokens, to save any work."""
+    return bool(0 < bundle.manifest.model.get("fusion_rank", 0) <= bundle.manifest.preprocessing.grid**2 / 3)
 
 
 def record_golden(bundle: Bundle) -> Bundle:

@@ -1,6 +1,6 @@
 """A rewrite of the early residual stream that changes nothing in float, and much in int8 on a CPU.
 
-ONNX Runtime rounds both terms of a residual sum to 8 bits before adding, and in the early stages they
+ONNX Runtime rounds both terms of a residual sum to 8 bits before adding, and in the first stage they
 are large and nearly cancel. So the sum moves inside the block's last convolution, which adds in 32 bits.
 Each block's output can then be equalised too, since only convolutions read it.
 """
@@ -12,25 +12,24 @@ from .config import QuantizationConfig
 from .graphs import add_node, enclosing_module, module_of, operand, producer
 from .weights import Convolution, Ranges, channel_scale, lookup
 
-_EARLY_STAGES = (0, 1)  # later ones cost more and gain little
 Convolutions = dict[ir.Node, Convolution]
 
 
 def fold_sums(
     graph: ir.Graph, backbone: str, convolutions: Convolutions, config: QuantizationConfig, ranges: Ranges
 ) -> None:
-    """Moves the early residual sums of the module `backbone` into convolutions. Updates `convolutions` and `ranges`.
+    """Moves the first residual sums of the module `backbone` into convolutions. Updates `convolutions` and `ranges`.
 
     Call it after `equalise`. It applies to bottleneck blocks, whose last convolution is 1x1 like a shortcut.
     """
-    blocks = [f"{backbone}.stages.{stage}.*" for stage in _EARLY_STAGES]
+    blocks = [f"{backbone}.stages.0.*"]  # in later stages it costs more and gains nothing
     sums = [node for node in graph if node.op_type == "Add" and enclosing_module(node, blocks) == module_of(node)]
     scales: dict[ir.Value, np.ndarray] = {}  # what each equalised block output has been divided by
     for node in sums:
         main = producer(operand(node))
         if convolutions[main].weight.shape[2] != 1:
             continue
-        source, shortcut = _shortcut(graph, node, convolutions, config, scales)
+        source, shortcut = _shortcut(node, convolutions, config, scales)
         # Joined maps share one range, so the branch's is stretched to the shortcut's.
         ours, inner, (_, top) = convolutions[main], operand(main), lookup(source, ranges)
         middle = producer(operand(producer(inner)))  # through its ReLU
@@ -55,13 +54,9 @@ def fold_sums(
 
 
 def _shortcut(
-    graph: ir.Graph,
-    node: ir.Node,
-    convolutions: Convolutions,
-    config: QuantizationConfig,
-    scales: dict[ir.Value, np.ndarray],
+    node: ir.Node, convolutions: Convolutions, config: QuantizationConfig, scales: dict[ir.Value, np.ndarray]
 ) -> tuple[ir.Value, Convolution]:
-    """Returns the map that a sum's shortcut reads, at the sum's size, and the 1x1 convolution that it applies."""
+    """Returns the map that a sum's shortcut reads, and the 1x1 convolution that it applies."""
     source = operand(node, 1)
     projection = producer(source)
     if projection not in convolutions:
@@ -69,10 +64,4 @@ def _shortcut(
         identity = Convolution(np.eye(len(mean), dtype=np.float32)[..., None, None], 0 * mean, mean)
         identity.expect_shrunk(scales.get(source, np.ones_like(mean)))
         return source, identity
-    source, strides = operand(projection), list(projection.attributes.get_ints("strides", (1, 1)))
-    if strides[0] > 1:
-        before = producer(operand(node))
-        source = add_node(
-            graph, "MaxPool", f"{node.name}:every", source, kernel_shape=[1, 1], strides=strides, before=before
-        )
-    return source, convolutions.pop(projection)
+    return operand(projection), convolutions.pop(projection)

@@ -52,7 +52,7 @@ def write_symmetric_encoder(bundle: Bundle, target: Path) -> None:
     """Writes a float bundle's first stage to the file `target`, in the form that passed the accuracy gate."""
     symmetric, config = require_symmetric(bundle), QuantizationConfig.read(bundle.path(CALIBRATION))
     model = symmetric_stage(bundle, config, symmetric.float_parts)
-    shift_logits(model.graph, symmetric.logit_offsets)
+    shift_logits(model.graph, symmetric.logit_offsets, symmetric.finding_offsets)
     save(model, target)
 
 

@@ -44,10 +44,24 @@ class Convolution:
         offset = (codes * scale[:, None, None, None] - self.weight).sum((2, 3)) @ self.mean
         return codes.astype(np.int8), scale, self.bias - offset
 
+    def unsaturating_scale(self) -> np.ndarray:
+        """`unsaturating_scale`, for the channels-last order in which a CPU multiplies the weights."""
+        return unsaturating_scale(self.weight.transpose(0, 2, 3, 1).reshape(len(self.weight), -1))
+
     def write(self, graph: ir.Graph, node: ir.Node, dtype: type = np.float32) -> None:
         """Gives `node` this weight and bias, as `dtype`."""
         for index, values in enumerate((self.weight, self.bias), 1):
             node.replace_input_with(index, add_constant(graph, f"{node.name}:float{index}", values.astype(dtype)))
+
+
+def unsaturating_scale(weight: np.ndarray) -> np.ndarray:
+    """Takes (outputs, inputs) weights. Returns each output's least scale at which no CPU's int8 product saturates.
+
+    x86 without VNNI adds the products of each two neighbouring inputs in 16 bits. With activations of up to 255, those
+    two codes may sum to 128 at most, and rounding may add 2. That costs a fifth of a bit, where 7-bit weights cost one.
+    """
+    pairs = np.pad(weight, ((0, 0), (0, weight.shape[1] % 2))).reshape(len(weight), -1, 2)
+    return np.maximum(np.abs(pairs.sum(2)).max(1) / 126, np.abs(weight).max(1).clip(1e-12) / 127)
 
 
 def _round_kernels(exact: np.ndarray) -> np.ndarray:

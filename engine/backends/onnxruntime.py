@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable
 from contextvars import ContextVar
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -65,16 +65,20 @@ def open_session(
     provider: str = "CPUExecutionProvider",
     settings: dict[str, str] | None = None,
     sizes: dict[str, int] | None = None,
+    may_saturate: bool = True,
 ) -> onnxruntime.InferenceSession:
-    """Loads a graph on one provider, with its `settings`. `sizes` fixes axes by name."""
+    """Loads a graph on one provider, with its `settings`. `sizes` fixes axes by name.
+
+    `may_saturate` is the manifest's `int8_may_saturate`.
+    """
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4  # errors are raised
     options.intra_op_num_threads = threads or default_threads()
     # Each stage has its own threads. They spin long enough to bridge two decode steps, and no longer,
     # or they would take the next stage's cores.
     options.add_session_config_entry("session.intra_op.spin_duration_us", "400")
-    # Without VNNI, u8 x s8 products saturate. This makes them u8 x u8, at 2.6 times the cost where VNNI exists.
-    options.add_session_config_entry("session.x64quantprecision", "1" if saturates() else "0")
+    # Without VNNI, u8 x s8 products can saturate. This makes them u8 x u8, which takes 1.4 times as long there.
+    options.add_session_config_entry("session.x64quantprecision", "1" if may_saturate and saturates() else "0")
     for name, size in (sizes or {}).items():
         options.add_free_dimension_override_by_name(name, size)
     try:
@@ -109,8 +113,9 @@ class OrtBackend(Backend):
         self._opened_with = bundle, threads
         self.precision, stages = bundle.manifest.precision, bundle.manifest.stages
         self.overlaps = (threads or default_threads()) >= 4  # with fewer, either stage fills the cores
+        opened = partial(open_session, may_saturate=bundle.manifest.int8_may_saturate)
         self.sessions = {
-            name: open_session(bundle.path(stage.file), 1 if name.endswith(_LIGHT_STAGES) else threads)
+            name: opened(bundle.path(stage.file), 1 if name.endswith(_LIGHT_STAGES) else threads)
             for name, stage in stages.items()
         }
 

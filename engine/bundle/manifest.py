@@ -67,6 +67,7 @@ class Manifest(Settings, frozen=True):
     files: dict[FileName, str] = msgspec.field(default_factory=dict)  # SHA-256
     template_captions: bool = False  # it was trained on captions that were written by rule
     caveat: str = ""  # what a reader of its results must know of its labels
+    int8_may_saturate: bool = True  # false once its weights are scaled so that x86 without VNNI multiplies them exactly
 
     @property
     def decoders(self) -> list[str]:

@@ -120,7 +120,7 @@ def test_a_bottleneck_backbone_with_lopsided_channels_survives_int8(recipe_file,
     # At 64 px the int8 stem's grey padding reaches every cell, and would hide what is tested here.
     quantization = msgspec.structs.replace(ranges_on(source, views), float_parts=("encoder.backbone.stem",))
     quantized = write_int8(source, quantization, tmp_path / "int8")
-    assert operators(quantized, "encoder").count("Concat") == operators(source, "encoder").count("Concat") + 4
+    assert operators(quantized, "encoder").count("Concat") == operators(source, "encoder").count("Concat") + 2
 
     def visual(bundle):
         pipeline = open_pipeline(bundle)
