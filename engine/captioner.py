@@ -27,14 +27,15 @@ from .errors import Cancelled, DeviceError, InputError, ModelError
 from .families.registry import open_pipeline, own_options
 from .frames import Frame, Source, Unreadable, frames_to_caption, source_name, the_only
 from .io.buffers import PixelBuffer
-from .io.prefetch import prefetch
-from .machine import keep_for_ever, return_memory
+from .io.prefetch import chain_in_parallel, prefetch
+from .machine import keep_for_ever, return_memory, usable_cores
 from .options import Options, Request
 from .result import NOTICE, Result, Token
 from .runtime.pipeline import Pipeline
 from .runtime.task import ModelOutput, Task
 
 _TRIM = 200  # frames. Those of many sizes leave holes in the heap, which would otherwise stay resident
+_READERS = 4  # threads that decode and preprocess for a GPU. More would only wait for the GIL
 _POLL = 0.02  # seconds between a waiting thread's looks at its deadline and its cancel flag
 _CLOSED = "This Captioner is closed; load the model again."
 
@@ -230,8 +231,11 @@ class Captioner:
     def _many(
         self, sources: Iterable[Source | Frame | Unreadable], request: Request, params: DecodingParams
     ) -> Iterator[Result]:
-        tasks = (task for source in sources for task in self._tasks(source, request, params))
+        each_source = (self._tasks(source, request, params) for source in sources)
+        tasks = (task for source_tasks in each_source for task in source_tasks)
         if isinstance(sources, list | tuple):  # a caller's own iterator may be tied to its thread
+            if self.backend.asynchronous:  # the device leaves the cores free, and outruns one thread's preprocessing
+                tasks = chain_in_parallel(each_source, min(_READERS, usable_cores()))
             tasks = prefetch(tasks, self.backend.rows)
         in_flight: deque[Task | Result] = deque()
         try:

@@ -1,5 +1,7 @@
 """Image files, PIL images and arrays to upright 8-bit RGB arrays."""
 
+import os
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cache, partial
@@ -22,6 +24,11 @@ _UPRIGHT = {
     **{1: (False, 1, 1), 2: (False, 1, -1), 3: (False, -1, -1), 4: (False, -1, 1)},
     **{5: (True, 1, 1), 6: (True, 1, -1), 7: (True, -1, -1), 8: (True, -1, 1)},
 }
+_CALLERS_IMAGE = threading.Lock()  # Pillow decodes on first use, and two threads may be given one image, such as a mask
+if hasattr(os, "register_at_fork"):  # or a child could inherit the lock of a thread that it does not have
+    os.register_at_fork(
+        before=_CALLERS_IMAGE.acquire, after_in_parent=_CALLERS_IMAGE.release, after_in_child=_CALLERS_IMAGE.release
+    )
 
 
 def open_image(file: BinaryIO) -> Image.Image:
@@ -60,7 +67,8 @@ def image_frames(file: BinaryIO, cursor: Cursor) -> Iterator[Decoded]:
 
 def pil_frame(image: Image.Image) -> Decoded:
     """Returns a PIL image of any mode as a frame, turned upright by its EXIF orientation."""
-    pixels, aspect = _upright(image, lambda: _all_bytes(image.fp))  # type: ignore[attr-defined]
+    with _CALLERS_IMAGE:
+        pixels, aspect = _upright(image, lambda: _all_bytes(image.fp))  # type: ignore[attr-defined]
     return Decoded(0, pixels, pixel_aspect=aspect)
 
 

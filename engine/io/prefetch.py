@@ -1,9 +1,12 @@
-"""An iterator's items, made on another thread while their consumer works."""
+"""Iterators' items, made on other threads while their consumer works."""
 
 import queue
 import threading
-from collections.abc import Generator, Iterator
+from collections import deque
+from collections.abc import Generator, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from itertools import islice
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -40,3 +43,15 @@ def prefetch(items: Iterator[T], depth: int) -> Generator[T, None, None]:
                 ready.get_nowait()
         if thread is not threading.current_thread():  # the garbage collector may close a generator on any thread
             thread.join(_STALLED_SECONDS)  # so that no codec is still running when Python exits
+
+
+def chain_in_parallel(iterators: Iterable[Iterator[T]], threads: int) -> Generator[T, None, None]:
+    """Yields each iterator's items in turn, while the next `threads` iterators make their first items side by side."""
+    with ThreadPoolExecutor(threads, "lesioncap-prefetch") as pool:
+        starting = ((pool.submit(list, islice(items, 1)), items) for items in iterators)
+        started = deque(islice(starting, threads))
+        while started:
+            first, rest = started.popleft()
+            started.extend(islice(starting, 1))
+            yield from first.result()
+            yield from rest

@@ -1,6 +1,7 @@
 """Loaded models under traffic, on the simulated GPU."""
 
 import asyncio
+import io
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -11,6 +12,7 @@ import pytest
 from gpu_models import BACKENDS, MAX_TOKENS, load
 from hosting import encoded, eventually
 from lesioncap.engine import Cancelled, ModelError, TimedOut
+from PIL import Image
 from simulated_gpu import settle
 from simulated_gpu.arrays import CallersArray
 
@@ -52,6 +54,16 @@ def test_nothing_is_bound_allocated_or_captured_after_loading(device, captioner,
     if captioner.backend.name == "onnxruntime":  # which captures only the decoder's own stages
         allowed = {"uncaptured encoder", "uncaptured memory", "kernel launches"}
     assert done.keys() - allowed == {"graph launches", "waits"}
+
+
+def test_a_list_that_is_read_in_parallel_keeps_its_order(staged, frames):
+    undecoded = Image.open(io.BytesIO(encoded(frames[0])))
+    sources = [undecoded, undecoded, b"no image", *(encoded(frame) for frame in frames[1:7])]
+    results = list(staged.caption_many(sources, max_tokens=3))
+    assert results.pop(2).status == "error"
+    del sources[2]
+    for result, source in zip(results, sources, strict=True):
+        np.testing.assert_allclose(result.heat, staged.caption(source, max_tokens=3).heat, atol=0.01)
 
 
 def test_a_frame_needs_few_waits(device, captioner, frames):
