@@ -3,13 +3,12 @@
 import math
 from argparse import ArgumentTypeError
 from collections.abc import Callable
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from ..engine.sampling import Every
 
 
-Number = TypeVar("Number", int, float)
 _MAX_THREADS, _MAX_BATCH, _MAX_RATE = 256, 1024, 10_000
 
 
@@ -40,13 +39,13 @@ def rate(text: str) -> float:
     return _at_most(amount(text), _MAX_RATE)
 
 
-def _at_most(value: Number, limit: int) -> Number:
+def _at_most[Number: (int, float)](value: Number, limit: int) -> Number:
     if value > limit:
         raise ArgumentTypeError(f"{value:g} is over the limit of {limit:,}")
     return value
 
 
-def list_of(item: Callable[[str], Number]) -> Callable[[str], list[Number]]:
+def list_of[Number: (int, float)](item: Callable[[str], Number]) -> Callable[[str], list[Number]]:
     """Returns a reader of such items with commas between them."""
     return lambda text: [item(part.strip()) for part in text.strip(", ").split(",")]
 

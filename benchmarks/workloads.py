@@ -74,7 +74,7 @@ def video_rate(engine: Captioner, scratch: Path) -> float:
         stream = container.add_stream("h264", 30, {"preset": "veryfast"}, width=1920, height=1080, pix_fmt="yuv420p")
         for index in range(_VIDEO_FRAMES):
             pixels = synthetic_frame(family, index // 30).pixels
-            turn = cv2.getRotationMatrix2D((len(pixels) / 2,) * 2, index, 1080 / len(pixels))
+            turn = cv2.getRotationMatrix2D((len(pixels) / 2,) * 2, index, 1080 / len(pixels)).astype(float)
             turn[:, 2] += np.array([960, 540]) - len(pixels) / 2
             picture = av.VideoFrame.from_ndarray(cv2.warpAffine(pixels, turn, (1920, 1080)), "rgb24")  # type: ignore
             container.mux(stream.encode(picture))

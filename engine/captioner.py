@@ -11,7 +11,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import count, islice
 from pathlib import Path
-from typing import Any, Self, TypeVar, Unpack
+from typing import Any, Self, Unpack
 from weakref import WeakSet
 
 import numpy as np
@@ -38,8 +38,6 @@ _TRIM = 200  # frames. Those of many sizes leave holes in the heap, which would 
 _READERS = 4  # threads that decode and preprocess for a GPU. More would only wait for the GIL
 _POLL = 0.02  # seconds between a waiting thread's looks at its deadline and its cancel flag
 _CLOSED = "This Captioner is closed; load the model again."
-
-T = TypeVar("T")
 
 
 class Captioner:
@@ -184,7 +182,7 @@ class Captioner:
             raise InputError(f"No engine was built for {beams} beams; run `lesioncap build --beams {beams}`.")
         return request, params
 
-    async def _off_loop(self, call: Callable[[], T], request: Request) -> T:
+    async def _off_loop[T](self, call: Callable[[], T], request: Request) -> T:
         """A call that is still waiting for a thread keeps its deadline too."""
         import asyncio
 

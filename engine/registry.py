@@ -1,14 +1,11 @@
 """A layer's entries by model family. A family in another package adds its own through an entry point."""
 
 from importlib.metadata import entry_points
-from typing import TypeVar
 
 from .errors import ModelError
 
-T = TypeVar("T")
 
-
-class Registry(dict[str, T]):
+class Registry[T](dict[str, T]):
     """A missing family is sought in the entry-point group `lesioncap.<layer>`, or else raises `ModelError`."""
 
     def __init__(self, layer: str, entries: dict[str, T]) -> None:

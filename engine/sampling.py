@@ -3,13 +3,10 @@
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import TypeVar
 
 from .errors import InputError
 
 MAX_FRAMES = 1_000_000  # in one file: nine hours at 30 a second
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -61,7 +58,7 @@ class Cursor:
     def covers(self, index: int) -> bool:
         return self.start <= index and (self.stop is None or index < self.stop)
 
-    def pick(self, timed: Iterable[tuple[float | None, T]]) -> Iterator[tuple[int, float | None, T]]:
+    def pick[T](self, timed: Iterable[tuple[float | None, T]]) -> Iterator[tuple[int, float | None, T]]:
         """Takes every frame's time and item, in order, and yields the index, time and item of the selected ones."""
         last = -1
         for time_s, item in timed:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import msgspec
 import torch
@@ -24,10 +24,8 @@ from .pretrained.source import ADAPTER_CONFIG
 FORMAT = 3
 TEACHER = "teacher"  # a module that only an unfinished run has
 
-C = TypeVar("C", bound=Config)
 
-
-class Header(Settings, Generic[C], frozen=True):
+class Header[C: Config](Settings, frozen=True):
     """All that a checkpoint holds besides its tensors."""
 
     name: str

@@ -7,7 +7,7 @@ from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import groupby
-from typing import Any, Generic, Literal, Self, TypeVar, cast
+from typing import Any, Literal, Self, cast
 
 import msgspec
 import numpy as np
@@ -32,9 +32,6 @@ class Point(msgspec.Struct, frozen=True, gc=False):
     position_mm: float | None = None
 
 
-P = TypeVar("P", bound=Point)
-
-
 @dataclass(frozen=True)
 class Panel:
     """One panel of a series' plot: a line through the value that each column holds under `field`."""
@@ -57,7 +54,7 @@ class Plot:
 
 
 @dataclass(frozen=True)
-class Episode(Generic[P]):
+class Episode[P: Point]:
     """A stretch of a recording that a report shades and shows a picture of."""
 
     name: str
@@ -67,7 +64,7 @@ class Episode(Generic[P]):
 
 
 @dataclass
-class Series(Generic[P]):
+class Series[P: Point]:
     """One recording, or the stills of one folder or DICOM series. Add all its frames before reading its summary.
 
     On its own it only counts frames. A family overrides the methods from `measure` to `plot`.

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -11,7 +11,6 @@ from ..errors import DeviceError
 
 Buffer = Any  # the back end's own array type; slicing its first axis gives a view
 Run = Callable[[], None]
-T = TypeVar("T")
 
 GRAPH_STAGE = "graph"  # a stage of this name is the lesion graph of kernels/graph.py
 GPU_ROWS = 8
@@ -88,7 +87,7 @@ class Backend(ABC):
         self.step = step
 
     @staticmethod
-    def call(work: Callable[[], T]) -> T:
+    def call[T](work: Callable[[], T]) -> T:
         """Returns `work()`, run on the thread that owns the device. Many calls within one cost less than apart."""
         return work()
 

@@ -7,13 +7,11 @@ from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from itertools import islice
-from typing import TypeVar
 
-T = TypeVar("T")
 _STALLED_SECONDS = 2
 
 
-def prefetch(items: Iterator[T], depth: int) -> Generator[T, None, None]:
+def prefetch[T](items: Iterator[T], depth: int) -> Generator[T, None, None]:
     """Yields the items, up to `depth` of which are made ahead. An exception is raised in its item's place.
 
     Close the generator to stop the thread.
@@ -45,7 +43,7 @@ def prefetch(items: Iterator[T], depth: int) -> Generator[T, None, None]:
             thread.join(_STALLED_SECONDS)  # so that no codec is still running when Python exits
 
 
-def chain_in_parallel(iterators: Iterable[Iterator[T]], threads: int) -> Generator[T, None, None]:
+def chain_in_parallel[T](iterators: Iterable[Iterator[T]], threads: int) -> Generator[T, None, None]:
     """Yields each iterator's items in turn, while the next `threads` iterators make their first items side by side."""
     with ThreadPoolExecutor(threads, "lesioncap-prefetch") as pool:
         starting = ((pool.submit(list, islice(items, 1)), items) for items in iterators)

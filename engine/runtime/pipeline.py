@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from itertools import product
-from typing import Any, ClassVar, Generic
+from typing import Any, ClassVar
 
 import numpy as np
 from tokenizers import Tokenizer
@@ -19,11 +19,11 @@ from ..frames import Frame
 from ..result import Result, Token
 from .scheduler import Scheduler
 from .suitability import SuitabilityCheck
-from .task import InputT, ModelOutput, PipelineCoroutine, Task
+from .task import ModelInput, ModelOutput, PipelineCoroutine, Task
 from .workspace import Workspace
 
 
-class Pipeline(ABC, Generic[InputT]):
+class Pipeline[InputT: ModelInput](ABC):
     """A family subclasses it. The manifest names each stage's tensors."""
 
     frame_stages: ClassVar[tuple[str, ...]]  # they run once a frame. The first gives the evidence and the descriptor
@@ -67,7 +67,7 @@ class Pipeline(ABC, Generic[InputT]):
     def evidence(self, row: range) -> tuple[np.ndarray, np.ndarray]:
         """The first stage's answer, from 0 to 1: the probabilities of any grades and then any others, and its maps."""
 
-    def check_options(self, options: Mapping[str, Any]) -> None:
+    def check_options(self, options: Mapping[str, Any]) -> None:  # noqa: B027
         """Raises `InputError` for a value of one of the family's `options` that no frame could use."""
 
     def probe(self, frame: np.ndarray) -> InputT:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, Protocol
 
-from ..backends.base import STAGE_STEP, Backend, T
+from ..backends.base import STAGE_STEP, Backend
 from ..bundle.manifest import Manifest
 from ..decoding.beam import BeamSearch
 from ..decoding.decoder import Decoder, TokenSequence
@@ -73,7 +73,7 @@ class Scheduler:
         finally:
             self._hand_over()
 
-    def alone(self, pipeline: Runnable, work: Callable[[], T]) -> T:
+    def alone[T](self, pipeline: Runnable, work: Callable[[], T]) -> T:
         """Runs `work` with the buffers to itself, once the frames in flight have finished."""
         with self._news:
             self._news.wait_for(lambda: not self._driving)

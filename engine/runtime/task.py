@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -37,14 +37,12 @@ class ModelOutput:
         return [token for sequence in self.sequences for token in sequence.tokens]
 
 
-InputT = TypeVar("InputT", bound=ModelInput)
-
 # It yields sequences to decode, goes on once they have all ended, and returns the frame's output.
 PipelineCoroutine = Generator[list[TokenSequence], None, ModelOutput]
 
 
 @dataclass(eq=False)
-class Task(Generic[InputT]):
+class Task[InputT: ModelInput]:
     """One frame, from its submission to its output."""
 
     input: InputT

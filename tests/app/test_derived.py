@@ -1,6 +1,7 @@
 import csv
 from dataclasses import replace
 
+import highdicom
 import numpy as np
 import pytest
 from clinical import IDENTITY, dataset, graded, record, shades, tool, vessel, write_dicom
@@ -48,7 +49,7 @@ def test_segments_lie_on_their_own_frames_across_parts(tmp_path, monkeypatch):
     study = record(source, results, tmp_path)
     areas = {}
     for path in sorted(tmp_path.glob("dicom/*.seg.dcm")):
-        made = pytest.importorskip("highdicom.seg").segread(path)
+        made = highdicom.seg.segread(path)
         for mask, groups in zip(made.pixel_array, made.PerFrameFunctionalGroupsSequence, strict=True):
             segment = made.SegmentSequence[groups.SegmentIdentificationSequence[0].ReferencedSegmentNumber - 1]
             reference = groups.DerivationImageSequence[0].SourceImageSequence[0]
@@ -103,8 +104,6 @@ def test_the_sources_attributes_are_carried_over_or_their_loss_is_told(tmp_path,
 def test_a_second_library_reads_the_report_as_its_template(tmp_path):
     source = write_dicom(tmp_path / "IM1", shades(2), FrameTime=40)
     record(source, [vessel(1, 5, 0.04)], tmp_path)
-    _, frame = (
-        pytest.importorskip("highdicom.sr").srread(tmp_path / "dicom/IM1.sr.dcm").content.get_image_measurement_groups()
-    )
+    _, frame = highdicom.sr.srread(tmp_path / "dicom/IM1.sr.dcm").content.get_image_measurement_groups()
     assert [measured.value for measured in frame.get_measurements()] == [1.21, 6.25, 80.64]
     assert frame.source_images[0].referenced_frame_numbers == [2]

@@ -105,7 +105,9 @@ class Epoch:
 
 def draw_samples(samples: Sequence[Sample], count: int, rng: np.random.Generator) -> list[Sample]:
     """Returns `count` of the samples at random, or all of them if that is 0 or there are no more."""
-    return [samples[i] for i in rng.permutation(len(samples))[:count]] if 0 < count < len(samples) else list(samples)
+    if not 0 < count < len(samples):
+        return list(samples)
+    return [samples[index] for index in rng.permutation(len(samples))[:count].tolist()]
 
 
 def _small(mask: np.ndarray | None) -> np.ndarray:

@@ -129,7 +129,7 @@ class LuxObjective(Objective):
         inputs, targets = teacher_tokens(self.model, conditions.labels, texts)
         if phase.token_dropout:
             kept = max(round(visual.shape[1] * (1 - phase.token_dropout)), 1)
-            visual = visual[:, rng.permutation(visual.shape[1])[:kept]]
+            visual = visual[:, rng.permutation(visual.shape[1])[:kept].tolist()]
         logits, scores = self.model(inputs, visual, graph, conditions.levels)
         return Decoded(logits, scores, targets, texts, graph.mass)
 

@@ -81,7 +81,7 @@ def fit_statistics(model: Lux | DualBranch, samples: Sequence[Sample], batch_nor
     With `batch_norms`, the backbone's own statistics are fitted first, since training is about to replace them.
     """
     encoder, subsample = model.eval().encoder, _subsample(samples)
-    shuffled = [subsample[index] for index in np.random.default_rng(0).permutation(len(subsample))]
+    shuffled = [subsample[index] for index in np.random.default_rng(0).permutation(len(subsample)).tolist()]
     batches = list(Epoch(shuffled, model.config).batches(16, model.device))
     with autocast(model.device):
         if batch_norms:

@@ -1,12 +1,8 @@
 """Every field of a recipe, with its default. Those under `[model]` are in `models/config.py`."""
 
-from typing import Generic, TypeVar
-
 from ...engine.settings import Count, Positive, Settings, Share, Size
 from ...models.config import Config
 from ..augment import Augmentation
-
-C = TypeVar("C", bound=Config)
 
 
 class Phase(Settings, frozen=True):
@@ -63,7 +59,7 @@ class LossWeights(Settings, frozen=True):
     caption: float = 1.0
 
 
-class Recipe(Settings, Generic[C], frozen=True, kw_only=True):
+class Recipe[C: Config](Settings, frozen=True, kw_only=True):
     """A network and how to train it. A family that needs other phases or settings adds them in a subclass."""
 
     name: str

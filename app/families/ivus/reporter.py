@@ -78,7 +78,8 @@ class IvusReporter(Reporter):
         size = np.array(region.box[2:]) - origin + 1
         pixels = fill_polygons([(polygon - origin).tolist() for polygon in region.polygons], tuple(size[::-1]))
         inner = cv2.distanceTransform(pixels.view(np.uint8), cv2.DIST_L2, cv2.DIST_MASK_5) > inset
-        return trace(inner, tuple(np.r_[origin, origin + size].tolist()))[1] or region.polygons
+        left, top, right, bottom = np.r_[origin, origin + size].tolist()
+        return trace(inner, (left, top, right, bottom))[1] or region.polygons
 
     def dicom(self) -> "DicomContent":
         from .dicom import IvusContent

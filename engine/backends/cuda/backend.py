@@ -10,7 +10,7 @@ import numpy as np
 
 from ....kernels.launch import source_digest
 from ...bundle.manifest import Bundle
-from ..base import GPU_ROWS, GRAPH_STAGE, STAGE_STEP, Backend, Run, T
+from ..base import GPU_ROWS, GRAPH_STAGE, STAGE_STEP, Backend, Run
 from .decode_step import FUSED_INT8, FusedStep, fused_steps
 from .driver import Owned, check, current_gpu, driver, gpu_thread, on_gpu_thread
 from .graph_stage import FusedGraph
@@ -47,7 +47,7 @@ class CudaBackend(Backend):
         """`capture`, for work that includes exported stages and has been run once."""
         return self.stream.capture(run)
 
-    def keep(self, runtime_object: T) -> T:
+    def keep[T](self, runtime_object: T) -> T:
         """Holds one of the runtime's objects for the back end's lifetime, so that it is never freed in a capture."""
         self._runtime_objects.handle.append(runtime_object)
         return runtime_object
@@ -117,7 +117,7 @@ class CudaBackend(Backend):
         check(driver.cuStreamWaitEvent(self.stream.handle, joined, 0))
 
     @staticmethod
-    def call(work: Callable[[], T]) -> T:
+    def call[T](work: Callable[[], T]) -> T:
         return gpu_thread().call(work)
 
     @property

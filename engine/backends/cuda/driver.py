@@ -14,14 +14,11 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import cache, partial, wraps
 from queue import SimpleQueue
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 from cuda.bindings import driver
 
 from ...errors import DeviceError
-
-P = ParamSpec("P")
-T = TypeVar("T")
 
 
 def check(returned: tuple[Any, ...]) -> Any:
@@ -65,7 +62,7 @@ class GpuThread:
         atexit.register(self._stop)
         self.call(lambda: check(driver.cuCtxSetCurrent(context)))
 
-    def call(self, work: Callable[[], T]) -> T:
+    def call[T](self, work: Callable[[], T]) -> T:
         """Returns `work()`, or raises what it raised."""
         if threading.current_thread() is self._thread:
             return work()
@@ -112,7 +109,7 @@ def gpu_thread() -> GpuThread:
     return _threads[0]
 
 
-def on_gpu_thread(function: Callable[P, T]) -> Callable[P, T]:
+def on_gpu_thread[**P, T](function: Callable[P, T]) -> Callable[P, T]:
     """Makes a function run on the GPU thread, whichever thread calls it."""
 
     @wraps(function)
