@@ -80,7 +80,7 @@ class Trainer:
         earlier = average_checkpoints(start) if start else None
         self.earlier = earlier[2] if earlier else None
         self.task.build(earlier)
-        self.task.model.to(device, memory_format=torch.channels_last)
+        self.task.model.to(device).to(memory_format=torch.channels_last)
         if self.state_file.exists():
             self._resume()
         else:
