@@ -154,7 +154,8 @@ def test_a_supplied_mask_gives_exact_measurements(plaque):
     ],
 )
 def test_a_garbled_caption_is_never_shown(plaque, monkeypatch, written, kept):
-    monkeypatch.setattr(plaque.pipeline, "tokenizer", SimpleNamespace(decode=lambda _: written))
+    garbling = SimpleNamespace(encode=plaque.pipeline.tokenizer.encode, decode=lambda _: written)
+    monkeypatch.setattr(plaque.pipeline, "tokenizer", garbling)
     result = plaque.caption(ARTERIES[0].frame, mask=ARTERIES[0].mask)
     assert result.raw_caption.startswith(written)
     for region in result.regions:
