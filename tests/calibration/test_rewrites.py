@@ -1,14 +1,17 @@
 """The int8 form's rewrites, each against what it stands in for."""
 
+import json
+
 import msgspec
 import numpy as np
 import onnx
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from lesioncap.app.cli.main import main
 from lesioncap.calibration.quantization.attention import COEFFICIENTS
 from lesioncap.calibration.quantization.config import QuantizationConfig
-from lesioncap.calibration.quantization.quantize import open_pipeline, quantized_parts, write_int8
+from lesioncap.calibration.quantization.quantize import open_pipeline, quantized_parts, record_golden, write_int8
 from lesioncap.calibration.quantization.ranges import measure_ranges
 from lesioncap.calibration.quantization.weights import Convolution
 from lesioncap.engine.backends.onnxruntime import open_session, saturates
@@ -81,6 +84,14 @@ def test_attention_through_a_basis_is_exact(low_rank, tmp_path):
     step = bundle.manifest.stages["step"].inputs
     assert step[COEFFICIENTS].shape[1:] == (4 + 9, 16 + 9) and step["memory_v0"].shape[2] == 4 + 9
     assert np.abs(last_logits(bundle, views) - last_logits(source, views)).max() < 5e-3  # the embedding is fp16
+
+
+def test_a_bundle_that_attends_through_a_basis_is_timed_beside_pytorch(low_rank, tmp_path, capsys):
+    source, config, _ = low_rank
+    record_golden(write_int8(source, config, tmp_path))
+    options = ["--peer", str(source.folder), "--runs", "1", "--tokens", "10", "--json"]
+    assert main(["bench", "--model", str(tmp_path), *options]) == 0
+    assert json.loads(capsys.readouterr().out)["precisions"] == {"engine": "int8", "eager_pytorch": "fp32"}
 
 
 def test_a_large_output_layers_best_logits_are_exact(low_rank, tmp_path):

@@ -66,10 +66,12 @@ def _measure(args: Namespace, scratch: Path) -> dict[str, Any]:
     shape = network.stages().keys(), network.manifest_fields()["preprocessing"]
     if shape != (manifest.stages.keys(), manifest.preprocessing):
         raise InputError(f"{args.peer} is not the model that {args.model} was made from.")
-    # The peers run float weights, which an int8 bundle's golden cases do not describe.
-    contenders = {"engine": engine, "eager_pytorch": Captioner(engine.bundle, TorchBackend(network), verify=False)}
+    # The peers run the float stages, which an int8 bundle's golden cases and shapes do not describe.
+    float_stages = {name: stage.spec for name, stage in network.stages().items()}
+    as_float = Bundle(engine.bundle.folder, msgspec.structs.replace(manifest, stages=float_stages))
+    contenders = {"engine": engine, "eager_pytorch": Captioner(as_float, TorchBackend(network), verify=False)}
     if args.peers:
-        contenders["torch_compile"] = Captioner(engine.bundle, CompiledBackend(network), verify=False)
+        contenders["torch_compile"] = Captioner(as_float, CompiledBackend(network), verify=False)
 
     work = Work(args.image) if args.image else synthetic_work(manifest.family, scratch)
     timings = interleave({n: partial(caption_forced, c, work, args.tokens) for n, c in contenders.items()}, args.runs)
