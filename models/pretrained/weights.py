@@ -146,11 +146,16 @@ def require_fields(source: Source, config: object, found: Mapping[str, Any], *na
 
 def _read(path: Path) -> dict[str, Lazy]:
     """Opens a safetensors file, or a PyTorch one that holds tensors alone: no code in it is run."""
+    if path.suffix != ".safetensors" and not zipfile.is_zipfile(path):
+        raise ModelError(
+            f"{path} is damaged, or in the format of PyTorch before 1.6, which cannot be read without running its "
+            "code; if you trust the file, load it and save its state_dict again."
+        )
     try:
         if path.suffix == ".safetensors":
             file = safe_open(path, "pt")
             return {name: partial(file.get_tensor, name) for name in file.keys()}  # noqa: SIM118
-        state = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+        state = torch.load(path, "cpu", weights_only=True, mmap=True)
         state = next((state[key] for key in ("state_dict", "model_state_dict", "model") if key in state), state)
         return {name: tensor.detach for name, tensor in state.items()}
     except Exception:  # the unpickler raises many kinds

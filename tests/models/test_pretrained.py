@@ -164,7 +164,10 @@ def test_a_pth_file_is_read_as_timms_own_and_a_leftover_tensor_is_named(tmp_path
     config = from_hub(BackboneConfig("timm/resnet18.a1_in1k"))
     tensors = load_file(pretrained.fetch(config, "model.safetensors"))
     wrapped = {f"module.{name}": x for name, x in tensors.items() if "num_batches" not in name}
-    torch.save({"epoch": 3, "state_dict": wrapped}, tmp_path / "best.pth", _use_new_zipfile_serialization=False)
+    torch.save(wrapped, tmp_path / "best.pth", _use_new_zipfile_serialization=False)
+    with pytest.raises(ModelError, match=r"PyTorch before 1\.6"):
+        our_resnet(tmp_path / "best.pth")
+    torch.save({"epoch": 3, "state_dict": wrapped}, tmp_path / "best.pth")
     torch.testing.assert_close(
         our_resnet(tmp_path / "best.pth").state_dict(), our_resnet(config.pretrained).state_dict()
     )
