@@ -183,6 +183,9 @@ class Trap:
 
 def test_a_pickle_runs_no_code(tmp_path):
     (tmp_path / "model.pth").write_bytes(pickle.dumps(Trap(), 2))
+    with pytest.raises(ModelError, match="without running its code"):
+        our_resnet(tmp_path / "model.pth")
+    torch.save(Trap(), tmp_path / "model.pth")
     with pytest.raises(ModelError, match="holds more than tensors"):
         our_resnet(tmp_path / "model.pth")
 
